@@ -1,0 +1,1 @@
+"""Why torch.compile breaks under threads, and how to fix it."""
