@@ -1,0 +1,282 @@
+"""Give each traceback of a tangle its verdict."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from . import signatures as known
+from .assembly import Frame, Traceback
+from .signatures import Signature, Verdict, signature_of
+
+_NEEDS_A_TRACER = (known.FX_CHECK, known.FOREIGN_MODULE, known.LOST_PATCHER)
+_ORDER = ("thread-bug", "not-a-race", "inconclusive", "unknown")
+_TORCH = re.compile(r"/torch/(?:_\w+|fx|nn|utils)/")
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """One failure. `line` is where its exception stands, and `evidence` quotes numbered lines."""
+
+    file: str
+    line: int
+    thread: str | None
+    verdict: Verdict
+    hazards: tuple[str, ...]
+    error: str
+    reason: str
+    evidence: tuple[str, ...]
+    advice: str
+
+
+@dataclass(frozen=True)
+class _Ruling:
+    verdict: Verdict
+    reason: str
+    advice: str
+    hazards: tuple[str, ...] = ()
+    frames: tuple[Frame, ...] = ()
+
+
+_UNKNOWN = _Ruling(
+    "unknown",
+    "This is none of the known thread bugs. A `compile_wrapper` frame, if any, is only the ordinary call.",
+    "Debug the error as it stands. If it only happens with threads, "
+    "run `fxlab exec --watch --no-guard train.py`.",
+)
+_NO_EXCEPTION = _Ruling("inconclusive", "The traceback is cut off before its exception.", known.WHOLE_LOG)
+_ONLY_THE_WRAPPER = replace(
+    _NO_EXCEPTION,
+    reason="There is a `compile_wrapper` frame but no exception. Every error from a compiled function passes "
+    "through that frame (in torch 2.11.0, line 1024 is the ordinary call, after the FX check at line 989 has "
+    "passed), so it is no evidence of a race.",
+)
+
+
+def _is_trace(frame: Frame) -> bool:
+    return frame.function == "trace" and frame.path.endswith("/fx/_symbolic_trace.py")
+
+
+def _is_pool_worker(frame: Frame) -> bool:
+    return frame.path.endswith("/concurrent/futures/thread.py") or (
+        frame.function == "worker" and frame.path.endswith("/multiprocessing/pool.py")
+    )
+
+
+def _is_decorator(frame: Frame) -> bool:
+    return frame.function == "inner" and frame.path.endswith("/contextlib.py")
+
+
+def _may_raise(frame: Frame) -> bool:
+    return any(signature.raised_in(frame.path, frame.function) for signature in known.SIGNATURES)
+
+
+def _is_whole(chain: list[Traceback]) -> bool:
+    return all(each.has_header and not each.has_gap and not each.awaits_effect for each in chain)
+
+
+def _lacks_callers(chain: list[Traceback]) -> bool:
+    """A traceback starts where it was caught. If that is in torch or a model, a tracer may be above."""
+    outermost = _stack(chain)[:1]
+    return not _is_whole(chain) or any(f.function == "forward" or _TORCH.search(f.path) for f in outermost)
+
+
+def _stack(chain: list[Traceback]) -> list[Frame]:
+    """The failing thread's frames. A cause starts where it was caught, so its effects hold the callers."""
+    frames = [frame for link in reversed(chain) for frame in link.frames]
+    # The frames above a pool's worker are those of the thread that asked for the result.
+    return frames[max((i for i, frame in enumerate(frames) if _is_pool_worker(frame)), default=0) :]
+
+
+def _thread(chain: list[Traceback]) -> str | None:
+    first = next(iter(_stack(chain)), None)
+    if first and _is_pool_worker(first):
+        return "pool worker"
+    on_main = first and chain[-1].has_header and first.function in ("<module>", "_run_module_as_main")
+    return chain[0].thread or ("MainThread" if on_main else None)
+
+
+class _Tangle:
+    """What can be known about tracebacks that were printed together, whichever of them owns each line."""
+
+    def __init__(self, tracebacks: list[Traceback]) -> None:
+        effects = {each.cause: each for each in tracebacks if each.cause}
+        members = set(tracebacks)
+        self.chains = [[each] for each in tracebacks if each.cause not in members]
+        for chain in self.chains:
+            while chain[-1] in effects:
+                chain.append(effects[chain[-1]])
+        self.signatures = {each: signature_of(each.exception.text) for each in tracebacks if each.exception}
+        self.frames = sorted((f for each in tracebacks for f in each.frames), key=lambda f: f.quote.line)
+        self.shuffled = any(each.shuffled for each in tracebacks)
+        headed = [each for each in tracebacks if each.has_header]
+        self.lost_a_start = bool(headed) and any(
+            # A known message with no frames is only being logged again.
+            each.line < headed[0].line or (each.exception and (each.frames or not self.signatures[each]))
+            for each in tracebacks
+            if not each.has_header
+        )
+        self.mixed = self.lost_a_start or any(
+            not earlier.exception or later.line < earlier.exception.line
+            for earlier, later in pairwise(headed)
+        )
+        self.unclaimed = [f for f in self.frames if _may_raise(f)]
+        self.tracing = self._who_is_tracing()
+
+    def _who_is_tracing(self) -> dict[Traceback, bool | None]:
+        """By each chain's first traceback, whether its thread was tracing; None if the log cannot tell."""
+        own = {chain[0]: any(map(_is_trace, _stack(chain))) for chain in self.chains}
+        if not self.mixed:
+            return {
+                chain[0]: own[chain[0]] or (None if _lacks_callers(chain) else False) for chain in self.chains
+            }
+        if self.lost_a_start:
+            return {}
+        # Count instead: failures beyond the number of `trace` frames cannot all have had one.
+        traces = sum(map(_is_trace, self.frames))
+        headed = [chain for chain in self.chains if chain[0].has_header]
+        suspects = [c for c in headed if any(self.signatures.get(each) in _NEEDS_A_TRACER for each in c)]
+        suspects.sort(key=lambda c: (self.signatures.get(c[0]) is not known.LOST_PATCHER, not own[c[0]]))
+        no_other_owner = len(suspects) == len(headed) or traces >= len(headed)
+        hidden = any(each.has_gap or each.awaits_effect for chain in headed for each in chain)
+        return {
+            chain[0]: (no_other_owner or (own[chain[0]] and not self.shuffled) or None)
+            if rank < traces
+            else (None if hidden else False)
+            for rank, chain in enumerate(suspects)
+        }
+
+    def claim_raising_frame(self, each: Traceback, signature: Signature) -> Frame | None:
+        candidates = each.frames[-1:]
+        if self.mixed and each.exception:
+            candidates = [f for f in self.unclaimed if f.quote.line <= each.exception.line]
+            if signature.source and not any(signature.source in f.source for f in self.frames):
+                return None
+        frame = next((f for f in reversed(candidates) if signature.raised_in(f.path, f.function)), None)
+        if frame in self.unclaimed:
+            self.unclaimed.remove(frame)
+        return frame
+
+
+class Judge:
+    """Judges one log's tangles, in order."""
+
+    def __init__(self, file: str) -> None:
+        self.file = file
+        self.cut_line = 0  # The log's last line, if it has no line end.
+        self._broken_at: int | None = None
+
+    def findings(self, tracebacks: list[Traceback]) -> Iterator[Finding]:
+        tangle = _Tangle(tracebacks)
+        for chain in tangle.chains:
+            rulings = [(each, ruling) for each in chain if (ruling := self._rule(tangle, chain, each))]
+            # A chain is one failure, told by its best link; but mixed logs may chain two threads' failures.
+            rulings.sort(key=lambda pair: (_ORDER.index(pair[1].verdict), not pair[1].hazards, -pair[0].line))
+            for rank, (each, ruling) in enumerate(rulings):
+                if rank == 0 or (tangle.mixed and ruling.verdict == "thread-bug"):
+                    yield self._finding(chain, each, ruling)
+
+    def _finding(self, chain: list[Traceback], each: Traceback, ruling: _Ruling) -> Finding:
+        quotes = [frame.quote for frame in ruling.frames or each.frames[-1:]]
+        quotes += [each.exception] if each.exception else []
+        return Finding(
+            file=self.file,
+            line=quotes[-1].line if quotes else each.line,
+            thread=_thread(chain),
+            verdict=ruling.verdict,
+            hazards=ruling.hazards,
+            error=each.exception.text if each.exception else "",
+            reason=ruling.reason,
+            evidence=tuple(f"{line}: {text}" for line, text in sorted(quotes)),
+            advice=ruling.advice,
+        )
+
+    def _rule(self, tangle: _Tangle, chain: list[Traceback], each: Traceback) -> _Ruling | None:
+        if not each.exception:
+            wrappers = tuple(frame for frame in each.frames if frame.function == "compile_wrapper")
+            if wrappers:
+                return replace(_ONLY_THE_WRAPPER, frames=wrappers[-1:])
+            return _NO_EXCEPTION if each.has_header or any(map(_may_raise, each.frames[-1:])) else None
+        signature = tangle.signatures[each]
+        if signature is known.RECOMPILE_LIMIT:
+            return _as_listed(signature, ())
+        if signature and (frame := tangle.claim_raising_frame(each, signature)):
+            return self._rule_known(tangle, chain, each, _as_listed(signature, (frame,)))
+        frames_seen = not tangle.lost_a_start if tangle.mixed else bool(each.frames)
+        if signature and not (signature.common and frames_seen):
+            reason = "The message is a known one, but the frame that raised it is not in the log."
+            return _Ruling("inconclusive", reason, known.WHOLE_LOG, signature.hazards)
+        last_frames = tangle.unclaimed if tangle.mixed else each.frames[-1:]
+        message_cut = each.exception.line == self.cut_line and any(map(_may_raise, last_frames))
+        if message_cut or any(
+            frame.quote.line == self.cut_line > each.exception.line for frame in each.frames
+        ):
+            return replace(_NO_EXCEPTION, reason="The log ends in the middle of the line that would tell.")
+        if each.lost_cause:
+            return replace(_NO_EXCEPTION, reason="The exception that caused this one is not in the log.")
+        if not each.has_header and each.exception.text.startswith("Fatal"):
+            return replace(
+                _NO_EXCEPTION, reason="The process died, and the log has no stack for that thread."
+            )
+        return _UNKNOWN if each.has_header or each.frames else None
+
+    def _rule_known(
+        self, tangle: _Tangle, chain: list[Traceback], each: Traceback, listed: _Ruling
+    ) -> _Ruling:
+        """Some known failures are races only if this thread did not bring them on itself."""
+        signature = tangle.signatures[each]
+        stack = tangle.frames if tangle.mixed else _stack(chain)
+        if signature is known.LOST_PATCHER:
+            self._broken_at = self._broken_at or listed.frames[0].quote.line
+        if signature is known.PATCH_REENTERED:
+            return _rule_patch(listed, stack, whole=not tangle.lost_a_start and _is_whole(chain))
+        if signature not in (known.FX_CHECK, known.FOREIGN_MODULE):
+            return listed
+        tracing = tangle.tracing.get(chain[0])
+        if tracing is None:
+            reason = (
+                "Whether this thread was itself tracing cannot be told: its callers are cut off, or mixed "
+            )
+            return _in_doubt(listed, reason + "with another thread's.")
+        if tracing:
+            listed = replace(listed, frames=(*[f for f in stack if _is_trace(f)][-1:], *listed.frames))
+            if signature is known.FX_CHECK:
+                reason = "This thread is itself tracing, and called a compiled function."
+                return _Ruling("not-a-race", reason, known.TRACE_THE_ORIGINAL, (), listed.frames)
+            return _rule_unregistered_module(listed, _thread(chain) == "MainThread" and not self._broken_at)
+        if self._broken_at:
+            reason = (
+                f"In the same process, an after-effect of the overlapping traces at line {self._broken_at}."
+            )
+            hazards = (*known.LOST_PATCHER.hazards, *listed.hazards)
+            return replace(listed, reason=reason, advice=known.LOST_PATCHER.advice, hazards=hazards)
+        wrappers = [f for f in stack if f.function == "module_call_wrapper"]
+        return replace(listed, frames=(*wrappers[:1], *listed.frames))
+
+
+def _as_listed(signature: Signature, frames: tuple[Frame, ...]) -> _Ruling:
+    return _Ruling(signature.verdict, signature.reason, signature.advice, signature.hazards, frames)
+
+
+def _in_doubt(listed: _Ruling, reason: str) -> _Ruling:
+    return replace(listed, verdict="inconclusive", reason=reason, advice=f"{known.WHOLE_LOG} {known.WATCH}")
+
+
+def _rule_unregistered_module(listed: _Ruling, alone: bool) -> _Ruling:
+    reason = "This thread is itself tracing, and called a module that the traced module does not own."
+    advice = "Register that module as a submodule, by attribute or in an `nn.ModuleList`."
+    if alone:
+        return _Ruling("not-a-race", reason, advice, (), listed.frames)
+    reason += " Two overlapping traces look the same."
+    return _Ruling("inconclusive", reason, f"{advice} {known.WATCH}", ("trace-vs-trace",), listed.frames)
+
+
+def _rule_patch(listed: _Ruling, stack: list[Frame], whole: bool) -> _Ruling:
+    decorators = [i for i, frame in enumerate(stack[:-1]) if _is_decorator(frame)]
+    if not whole or not decorators:
+        return _in_doubt(listed, "One `config.patch` object was entered twice, by this thread or by another.")
+    running = {stack[i + 1].function for i in decorators[:-1]}
+    if running.intersection(re.findall(r"(\w+)\(", stack[decorators[-1] - 1].source)):
+        reason = "A function decorated with `config.patch` called itself."
+        return _Ruling("not-a-race", reason, "Use `with config.patch(...)` in its body.", (), listed.frames)
+    return listed

@@ -1,0 +1,100 @@
+"""Clean one line, and find the parts of a traceback in it. Whatever stands before a part is its prefix."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+_NOISE = re.compile(
+    r"(?:\x1b|\\u001b|\\x1b|#033)\[[0-?]*[ -/]*[@-~]"  # colours and cursor moves, also as loggers escape them
+    r"|\x1b\][^\x07\x1b]{0,2000}(?:\x07|\x1b\\)"  # titles and links
+    r"|[\x00-\x08\x0b-\x1f\x7f\ufeff\u200b]"
+)
+_PROGRESS_BAR = re.compile(r" {0,2}\d{1,3}%\|[^|]{0,300}\|[^\]]{0,300}\]")
+_JSON_ESCAPE = re.compile(r'\\([n"\\]|u003[ce])')
+_UNESCAPED = {"n": "\n", "u003c": "<", "u003e": ">"}
+
+# Repeats are bounded throughout, so that no line costs more than a constant times its length.
+_NAME = r"[\w.<>]{1,200}"
+PART = re.compile(
+    r"(?=[TEFCDh\[])(?:"
+    r"(?P<header>Traceback \(most recent call last\))"
+    r"|(?P<thread>Exception in thread ?)"
+    rf'|(?P<frame>File \\?"(?P<path>[^"]{{1,500}}?)\\?"'
+    rf", line \d{{1,9}}(?P<comma>,?) in (?P<function>{_NAME}))"
+    rf"|(?P<notebook_frame>File (?P<notebook_path>[^\"]{{1,500}}?):\d{{1,9}}, in (?P<qualified>{_NAME}))"
+    r"|(?P<cell>Cell In ?\[[\d ]{0,9}\], line \d{1,9}(?:, in (?P<cell_function>\w{1,200}))?)"
+    r"|(?P<link>The above exception was the direct cause|During handling of the above exception)"
+    r"|(?P<gap>\[\.\.\. skipping hidden)"
+    r"|(?P<fatal>Fatal Python error: .{0,200}|Timeout \(\d{1,9}:[\d:.]{1,20}\)!)"
+    r"|(?P<current>Current thread (?P<address>0x[0-9a-f]{1,16}))"
+    r"|(?P<limit>hit config\.\w{0,20}(?:recompile|cache_size)_limit \(\d{1,9}\))"
+    r")"
+)
+# IPython before 8, and so Colab, which also folds frames away.
+OLD_NOTEBOOK_FRAME = re.compile(
+    rf"(?<!\S)(\S{{1,500}}\.py|<ipython-input-[\w-]{{1,40}}>) in ({_NAME})[^(]{{0,20}}\("
+)
+FOLDED_FRAMES = re.compile(r"\W{0,80}\d{1,4} frames\W{0,80}")
+
+_SUFFIX = r"(?:Error|Exception|Interrupt|Exit|Iteration)"
+EXCEPTION = re.compile(
+    rf"(?:\w{{0,80}}{_SUFFIX}|(?:[\w<>]{{1,80}}\.){{1,9}}_?[A-Z][a-z]\w{{0,80}})(?=: |:?$)"
+)
+EXCEPTION_ANYWHERE = re.compile(rf"(?<![\w.\"'])(?<![a-z] )[\w.]{{1,120}}{_SUFFIX}(?=: |$)")
+ANY_NAME = re.compile(r"[\w.]{1,200}(?=: |$)")
+
+_CLOCK = re.compile(r"\d++(?:[-:.,/T]\d++)++\w?|\d{8,}\w?|\d++m?s\b")
+_WORD = re.compile(r"\w+")
+_LAST_WORD = re.compile(r".*\w")
+_MAX_PREFIX = 400
+
+
+class Prefix(NamedTuple):
+    # Who wrote the line, by two measures: all words but clocks; and the same without counters.
+    writer: tuple[tuple[str, ...], tuple[str, ...]]
+    # How to remove the same prefix from another line: the words to skip, then the characters.
+    shape: tuple[int, int]
+
+
+def clean(raw: str) -> list[str]:
+    """The text of a line; several lines if it holds a traceback escaped in a JSON string."""
+    if not raw.isprintable() or "[" in raw:
+        raw = _NOISE.sub("", raw).replace("\xa0", " ").replace("\t", "    ")
+    if "%|" in raw:
+        raw = _PROGRESS_BAR.sub("", raw)
+    if "\\n" in raw and ('\\n"' in raw or 'File \\"' in raw):
+        raw = _JSON_ESCAPE.sub(lambda escape: _UNESCAPED.get(escape[1], escape[1]), raw)
+    return [line.rstrip() for line in raw.split("\n")]
+
+
+@lru_cache(maxsize=256)
+def _prefix(text: str) -> Prefix:
+    words = tuple(_WORD.findall(_CLOCK.sub(" ", text)))
+    through_last_word = _LAST_WORD.match(text)
+    tail = len(text) - (through_last_word.end() if through_last_word else 0)
+    return Prefix(
+        (words, tuple(word for word in words if not word.isdigit())), (len(_WORD.findall(text)), tail)
+    )
+
+
+def prefix_of(text: str) -> Prefix:
+    return _prefix(text[:_MAX_PREFIX])
+
+
+@lru_cache(maxsize=256)
+def _shape_pattern(shape: tuple[int, int]) -> re.Pattern[str]:
+    words, tail = shape
+    return re.compile(rf"(?:\W*+\w++){{{words}}}\W{{0,{tail}}}")
+
+
+def prefix_length(line: str, like: Prefix) -> int:
+    """Where the text starts, if the line has a prefix of the same shape; otherwise 0."""
+    match = _shape_pattern(like.shape).match(line)
+    return match.end() if match else 0
+
+
+def split_thread_names(glued: str, most: int) -> list[str]:
+    """Part names that threads wrote onto one line, such as `trainer-0trainer-2`."""
+    stem = re.match(r"\D+(?=\d)", glued)
+    names = [stem[0] + rest for rest in glued.split(stem[0])[1:]] if stem else []
+    return names if 1 < len(names) <= most else [glued]

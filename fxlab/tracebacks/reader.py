@@ -1,0 +1,78 @@
+"""Read logs from end to end, within fixed limits."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+
+from .assembly import MAX_TANGLED_FRAMES, MAX_TANGLED_TRACEBACKS, Assembler
+from .judge import Finding, Judge
+from .render import Triage
+from .stream import MAX_LINE_BYTES, LogStream, UnreadableLog
+
+# For each verdict, so that a flood of one error cannot hide a race that comes after it.
+MAX_FINDINGS_PER_VERDICT = 2500
+
+
+def triage(*logs: str | os.PathLike[str]) -> Triage:
+    """Say of each failure in the logs whether it is one of torch's thread bugs. "-" is standard input."""
+    if not logs:
+        raise TypeError('triage() needs at least one log: a path, or "-" for standard input')
+    for log in logs:
+        if not isinstance(log, str | os.PathLike):
+            raise TypeError(f"triage() takes each log's path as an argument, not a {type(log).__name__}")
+    result = Triage(files=[os.fsdecode(log) for log in logs])
+    for file in result.files:
+        kept: list[Finding] = []
+        counts: Counter[str] = Counter()
+        for finding in _findings(file, result):
+            if kept and _is_warning_of(kept[-1], finding):
+                counts[kept.pop().verdict] -= 1
+            counts[finding.verdict] += 1
+            if counts[finding.verdict] <= MAX_FINDINGS_PER_VERDICT:
+                kept.append(finding)
+        result.findings += sorted(kept, key=lambda finding: finding.line)
+        result.problems += [
+            f"{file}: limit hit: kept the first {MAX_FINDINGS_PER_VERDICT} of {count} {verdict} findings"
+            for verdict, count in counts.items()
+            if count > MAX_FINDINGS_PER_VERDICT
+        ]
+    return result
+
+
+def _is_warning_of(earlier: Finding, later: Finding) -> bool:
+    """Dynamo warns of the recompile limit, then raises if `fullgraph=True`: that is one failure."""
+    return (
+        earlier.error.startswith("hit config.")
+        and not later.error.startswith("hit config.")
+        and later.hazards == earlier.hazards
+    )
+
+
+def _findings(file: str, result: Triage) -> Iterator[Finding]:
+    stream, assembler, judge = LogStream(file), Assembler(), Judge(file)
+
+    def finished() -> Iterator[Finding]:
+        while assembler.ready:
+            yield from judge.findings(assembler.ready.pop(0))
+
+    try:
+        for number, line in stream.lines(lambda: assembler.wanted_until):
+            judge.cut_line = number if stream.ends_mid_line else 0
+            assembler.feed(number, line)
+            if assembler.ready:
+                yield from finished()
+    except UnreadableLog as error:
+        result.unread.append(file)
+        result.problems.append(f"{file}: {error}")
+    assembler.finish()
+    yield from finished()
+    if stream.first_long_line:
+        result.problems.append(
+            f"{file}: limit hit: only the two ends of lines over {MAX_LINE_BYTES} bytes were read "
+            f"(first at line {stream.first_long_line})"
+        )
+    if assembler.first_overflow:
+        result.problems.append(
+            f"{file}: limit hit: over {MAX_TANGLED_TRACEBACKS} tracebacks or {MAX_TANGLED_FRAMES} frames "
+            f"overlap, so some were read as cut off (first at line {assembler.first_overflow})"
+        )

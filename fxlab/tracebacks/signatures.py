@@ -1,0 +1,141 @@
+"""The table of known failures. Each is a message together with the frame that raises it."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+Verdict = Literal["thread-bug", "not-a-race", "inconclusive", "unknown"]
+
+GUARD = "Start the program with `import fxlab.guard; fxlab.guard.install()`, or run `fxlab exec train.py`."
+WATCH = "To find the culprit thread, run `fxlab exec --watch --no-guard train.py`."
+RESTART = "Restart the process: overlapping traces leave torch broken until it exits."
+TRACE_THE_ORIGINAL = "Trace the function as it was before `torch.compile` wrapped it."
+WHOLE_LOG = "Run `fxlab triage` on the whole, unfiltered log."
+
+
+@dataclass(frozen=True)
+class Signature:
+    message: str  # a regular expression
+    file: str  # how the path of the raising frame ends
+    functions: tuple[str, ...]  # empty for any function in that file
+    verdict: Verdict
+    hazards: tuple[str, ...]
+    reason: str
+    advice: str = f"{GUARD} {WATCH}"
+    # Tells the raising frame from one that an error only passes through, where tracebacks are mixed.
+    source: str = ""
+    # Any program may raise it, so the message alone points at nothing.
+    common: bool = False
+
+    def raised_in(self, path: str, function: str) -> bool:
+        return path.endswith(self.file) and (not self.functions or function in self.functions)
+
+
+FX_CHECK = Signature(
+    r"Detected that you are using FX to symbolically trace a dynamo-optimized function",
+    "/_dynamo/eval_frame.py",
+    ("compile_wrapper", "_fn"),
+    "thread-bug",
+    ("compile-vs-call", "compile-vs-compile", "trace-vs-call"),
+    "torch says FX is tracing, but this thread has no `trace` frame: another thread set the shared flag.",
+)
+FOREIGN_MODULE = Signature(
+    r"module is not installed as a submodule",
+    "/fx/_symbolic_trace.py",
+    ("path_of_module",),
+    "thread-bug",
+    ("trace-vs-module", "trace-vs-call"),
+    "A tracer got this module call, but this thread has no `trace` frame: another patched `nn.Module`.",
+)
+LOST_PATCHER = Signature(
+    r"CURRENT_PATCHER (?:is None in finally block|was changed during a revert_all_patches)",
+    "/fx/_symbolic_trace.py",
+    ("_new_patcher", "_maybe_revert_all_patches"),
+    "thread-bug",
+    ("trace-vs-trace",),
+    "The shared patcher changed under this trace: another thread's trace overlapped it.",
+    f"{RESTART} {GUARD}",
+)
+PATCH_REENTERED = Signature(
+    r"prior should be empty when entering ConfigPatch",
+    "/utils/_config_module.py",
+    ("__enter__",),
+    "thread-bug",
+    ("config-leak",),
+    "A function decorated with `config.patch` was entered while another thread was inside it.",
+)
+RECOMPILE_LIMIT = Signature(
+    r"Dynamo recompile limit exceeded|FailOnRecompileLimitHit: |RecompileLimitExceeded: "
+    r"|hit config\.\w{0,30}_limit",
+    "/_dynamo/exc.py",
+    (),
+    "inconclusive",
+    ("config-lost",),
+    "The recompile limit was hit. A limit raised on another thread, which this one does not see from "
+    "torch 2.12 on, looks the same as a limit that is too low.",
+    "Was the limit raised on another thread? Then set the config inside each worker, such as in a pool's "
+    '`initializer`. If not, find the cause of the recompiles with TORCH_LOGS="recompiles".',
+)
+
+SIGNATURES = (
+    FX_CHECK,
+    FOREIGN_MODULE,
+    LOST_PATCHER,
+    PATCH_REENTERED,
+    RECOMPILE_LIMIT,
+    Signature(
+        r"Detected that you are using FX to torch\.jit\.trace a dynamo-optimized function",
+        "/_dynamo/eval_frame.py",
+        ("compile_wrapper", "_fn"),
+        "not-a-race",
+        (),
+        "This thread called a compiled function inside `torch.jit.trace`, which threads do not share.",
+        TRACE_THE_ORIGINAL,
+    ),
+    Signature(
+        r"KeyError: 'custom'",
+        "/fx/traceback.py",
+        ("annotate",),
+        "thread-bug",
+        ("mask-vs-compile",),
+        "Another thread replaced the shared `current_meta` while this one was inside `annotate`.",
+        common=True,
+    ),
+    Signature(
+        r"'NoneType' object is not a mapping",
+        "/triton/runtime/autotuner.py",
+        (),
+        "thread-bug",
+        ("triton-autotuner",),
+        "Another thread left the same kernel, and cleared its arguments, while this one was autotuning it.",
+        GUARD,
+        source="self.nargs",
+        common=True,
+    ),
+    Signature(
+        r"_ensureCUDADeviceGuardSet> returned a result with an exception set"
+        r"|Fatal Python error: Segmentation",
+        "/_subclasses/fake_tensor.py",
+        ("__enter__",),
+        "thread-bug",
+        ("device-guard",),
+        "The first thread to compile has exited, and freed the device guard that this compile uses.",
+        GUARD,
+        common=True,
+    ),
+    Signature(
+        r"^AssertionError:?$",
+        "/_inductor/cudagraph_trees.py",
+        ("get_obj",),
+        "thread-bug",
+        ("cudagraph-tls",),
+        "CUDA graph trees keep their state on the thread that imported them, and this is another thread.",
+        f'{GUARD} Its patch for this has never been run on a GPU; or compile without mode="reduce-overhead".',
+        common=True,
+    ),
+)
+ANY_MESSAGE = re.compile("|".join(known.message for known in SIGNATURES if not known.message.startswith("^")))
+
+
+def signature_of(exception: str) -> Signature | None:
+    return next((known for known in SIGNATURES if re.search(known.message, exception)), None)

@@ -1,0 +1,263 @@
+"""Verdicts beyond the samples, bad files, limits, views and the command."""
+
+import csv
+import gzip
+import io
+import json
+import lzma
+import os
+import random
+import subprocess
+import sys
+import tracemalloc
+
+import pytest
+from log_forms import LOGS, sample, single_tracebacks
+
+from fxlab.tracebacks import assembly, command, reader, triage
+
+VICTIM = single_tracebacks()["victim"][0]
+FX_ERROR = VICTIM.splitlines()[-1]
+TRACE = ("/env/torch/fx/_symbolic_trace.py", "trace")
+CHECK = ("/env/torch/_dynamo/eval_frame.py", "compile_wrapper")
+MAIN = ("/app/train.py", "<module>")
+THREAD = ("/lib/threading.py", "_bootstrap_inner")
+POOL = ("/lib/concurrent/futures/thread.py", "run")
+WORK = ("/app/train.py", "work")
+FORWARD = ("/app/model.py", "forward")
+DECORATOR = ("/lib/contextlib.py", "inner")
+PATCH = ("/env/torch/utils/_config_module.py", "__enter__")
+PATH_OF_MODULE = ("/env/torch/fx/_symbolic_trace.py", "path_of_module")
+PATCH_ERROR = "AssertionError: prior should be empty when entering ConfigPatch"
+MODULE_ERROR = "NameError: module is not installed as a submodule"
+CAUSED = "\nThe above exception was the direct cause of the following exception:\n\n"
+
+
+def printed(exception, *frames):
+    lines = "".join(f'  File "{path}", line 7, in {function}\n    work()\n' for path, function in frames)
+    return f"Traceback (most recent call last):\n{lines}{exception}\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        path = tmp_path / "run.log"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return triage(path)
+
+    return read
+
+
+CASES = {
+    "caught and logged by a worker": (printed(FX_ERROR, WORK, CHECK), "thread-bug"),
+    "caught inside a model": (printed(FX_ERROR, FORWARD, CHECK), "inconclusive"),
+    "filtered down to torch's frames": (printed(FX_ERROR, CHECK), "inconclusive"),
+    "message alone": (f"worker died: {FX_ERROR}\n", "inconclusive"),
+    "wrapped by a worker": (
+        printed(FX_ERROR, WORK, CHECK) + CAUSED + printed("ValueError: step failed", THREAD, WORK),
+        "thread-bug",
+    ),
+    "wrapped under this thread's trace": (
+        printed(FX_ERROR, WORK, CHECK) + CAUSED + printed("ValueError: step failed", MAIN, TRACE, WORK),
+        "not-a-race",
+    ),
+    "chain cut before the callers": (printed(FX_ERROR, WORK, CHECK) + CAUSED, "inconclusive"),
+    "chain cut after the cause": (CAUSED + printed("ValueError: step failed", MAIN), "inconclusive"),
+    "wrapped by a backend": (
+        printed(f"torch._dynamo.exc.BackendCompilerFailed: backend='x' raised:\n{FX_ERROR}", THREAD, CHECK),
+        "thread-bug",
+    ),
+    "pool worker of a tracing thread": (printed(FX_ERROR, MAIN, TRACE, POOL, WORK, CHECK), "thread-bug"),
+    "tracing pool worker": (printed(FX_ERROR, MAIN, POOL, TRACE, WORK, CHECK), "not-a-race"),
+    "the user's own trace function": (printed(FX_ERROR, THREAD, ("/app/a.py", "trace"), CHECK), "thread-bug"),
+    "folded frames": (
+        printed(FX_ERROR, MAIN, CHECK).replace("work()\n", "work()\n3 frames\n", 1),
+        "inconclusive",
+    ),
+    "unregistered module": (printed(MODULE_ERROR, MAIN, TRACE, PATH_OF_MODULE), "not-a-race"),
+    "unregistered module in a thread": (printed(MODULE_ERROR, THREAD, TRACE, PATH_OF_MODULE), "inconclusive"),
+    "recursive patch": (printed(PATCH_ERROR, MAIN, DECORATOR, WORK, DECORATOR, PATCH), "not-a-race"),
+    "patch entered by with": (printed(PATCH_ERROR, MAIN, PATCH), "inconclusive"),
+    "the user's KeyError": (printed("KeyError: 'custom'", THREAD, WORK), "unknown"),
+    "the user's assertion": (printed("AssertionError", THREAD, WORK), "unknown"),
+    "error passing through the autotuner": (
+        printed(
+            "TypeError: 'NoneType' object is not a mapping", ("/triton/runtime/autotuner.py", "run"), WORK
+        ),
+        "unknown",
+    ),
+    "the user's own class": (printed("Boom: no", MAIN).replace("work()", 'raise Boom("no")'), "unknown"),
+    "another segfault": (
+        "Fatal Python error: Segmentation fault\n\nCurrent thread 0x7f (most recent call first):\n"
+        '  File "a.py", line 1 in f\n  File "/env/torch/_subclasses/fake_tensor.py", line 1446 in __enter__\n',
+        "unknown",
+    ),
+    "timeout dump": (
+        'Timeout (0:00:10)!\nThread 0x7f (most recent call first):\n  File "a", line 1 in f\n',
+        "unknown",
+    ),
+    "silent drop to eager": (sample("limit_unseen_in_worker").partition("Traceback")[0], "inconclusive"),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_frames_and_message_decide_together(read, case):
+    text, verdict = CASES[case]
+    assert [finding.verdict for finding in read(text)] == [verdict]
+
+
+def test_a_type_torn_from_its_message(read):
+    frames = VICTIM.removesuffix(FX_ERROR + "\n")
+    message = FX_ERROR.removeprefix("RuntimeError: ")
+    result = read(f"{frames}{frames}RuntimeErrorRuntimeError: : {message}{message}\n\n")
+    assert [finding.verdict for finding in result] == ["thread-bug"] * 2
+
+
+def test_torn_thread_names_are_parted_and_repeats_counted():
+    result = triage(LOGS / "interleaved_flex_three_threads.log")
+    assert sorted(finding.thread for finding in result) == ["trainer-0", "trainer-1", "trainer-2"]
+    assert [finding.line for finding in result] == [15, 24, 36]
+    assert "thread-bug, 3 times" in str(result)
+    assert str(result).count(FX_ERROR) == 1
+
+
+def test_the_incidents_grep_is_no_evidence():
+    result = triage(LOGS / "incident_grep.log")
+    assert [finding.verdict for finding in result] == ["inconclusive"] * 3
+    assert "line 1024 is the ordinary call" in result[0].reason
+
+
+def test_an_after_effect_advises_a_restart():
+    later = triage(LOGS / "overlapping_make_fx.log")[1]
+    assert later.thread == "MainThread"
+    assert "after-effect" in later.reason
+    assert "Restart" in later.advice
+
+
+def test_a_quiet_log_is_not_declared_free_of_races():
+    text = str(triage(LOGS / "rng_rewound_by_compile.log"))
+    assert "cannot rule one out" in text
+    assert "no race" not in text.lower()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "no such file"),
+        (b"", "empty"),
+        (gzip.compress(b"", mtime=0), "empty"),
+        (random.Random(0).randbytes(5000), "binary"),
+        (b"\0" * 5000, "binary"),
+        (lzma.compress(VICTIM.encode()), "xz"),
+        (b"\x1f\x8bnot gzip at all", "gzip data is damaged"),
+    ],
+    ids=["missing", "empty", "empty gzip", "random", "zeros", "xz", "bad gzip"],
+)
+def test_a_bad_file_is_named_and_the_rest_are_read(tmp_path, capsys, content, cause):
+    bad = tmp_path / "a.log"
+    if content is not None:
+        bad.write_bytes(content)
+    assert command.run([str(bad), str(LOGS / "cudagraph_tls.log")], "text") == 2
+    out, err = capsys.readouterr()
+    assert cause in err.removeprefix(f"fxlab triage: {bad}: ").replace(str(bad), "")
+    assert "cudagraph-tls" in out
+    assert str(bad) not in out
+
+
+def test_a_directory_is_named(tmp_path):
+    assert triage(tmp_path).problems == [f"{tmp_path}: is a directory"]
+
+
+def test_a_cut_gzip_keeps_what_came_before(read):
+    result = read(gzip.compress((VICTIM + random.Random(0).randbytes(9000).hex()).encode())[:-3000])
+    assert [finding.verdict for finding in result] == ["thread-bug"]
+    assert "cut short" in result.problems[0]
+
+
+@pytest.mark.parametrize("logs", [(), (["a.log"],)])
+def test_wrong_arguments_are_explained(logs):
+    with pytest.raises(TypeError, match="log"):
+        triage(*logs)
+
+
+def test_a_flood_of_errors_does_not_hide_a_later_race(read, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_FINDINGS_PER_VERDICT", 5)
+    result = read(printed("ValueError: no", MAIN) * 20 + VICTIM)
+    assert [finding.verdict for finding in result] == ["unknown"] * 5 + ["thread-bug"]
+    assert "first 5 of 20 unknown" in result.problems[0]
+    assert not result.unread
+
+
+def test_an_endless_traceback_hits_a_limit_and_is_not_misjudged(read, monkeypatch):
+    monkeypatch.setattr(assembly, "MAX_TANGLED_FRAMES", 50)
+    result = read(printed(FX_ERROR, MAIN, TRACE, *[(f"/app/{n}.py", "f") for n in range(80)], CHECK))
+    assert {finding.verdict for finding in result} == {"inconclusive"}
+    assert "frames overlap" in result.problems[0]
+
+
+def test_an_endless_line_hits_a_limit_in_little_memory(tmp_path):
+    path = tmp_path / "long.log"
+    path.write_text("x" * 10**7 + " Error " + "x" * 10**7 + VICTIM)
+    tracemalloc.start()
+    result = triage(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert [(finding.verdict, finding.thread) for finding in result] == [("thread-bug", "trainer-1")]
+    assert "lines over 65536 bytes" in result.problems[0]
+    assert peak < 5 * 10**6
+
+
+def test_log_text_stays_text(read):
+    result = read(
+        "Exception in thread =1+1:\n" + printed("ValueError: <script>\x9b2J\u202e\x1b]0;hi\x07", MAIN)
+    )
+    assert "<script>\\x9b2J\\u202e\n" in str(result)
+    assert "&lt;script&gt;" in result._repr_html_()
+    assert "<script" not in result._repr_html_()
+    assert next(csv.DictReader(io.StringIO(result.to_csv())))["thread"] == "'=1+1"
+
+
+def test_json_and_csv_hold_each_failure(capsys):
+    log = str(LOGS / "lookalike_user_error_three_threads.log")
+    assert command.run([log], "json") == 0
+    document = json.loads(capsys.readouterr().out)
+    assert (document["format"], document["kind"], document["problems"]) == (1, "triage", [])
+    assert document["results"] == triage(log).records()
+    assert {"file", "line", "thread", "verdict", "hazards", "evidence", "advice"} <= set(
+        document["results"][0]
+    )
+    assert command.run([log], "csv") == 0
+    assert [row["line"] for row in csv.DictReader(io.StringIO(capsys.readouterr().out))] == ["19", "38", "57"]
+
+
+def test_gzip_on_standard_input_without_torch_or_pandas():
+    program = (
+        "import sys; from fxlab.tracebacks.command import run; status = run(['-'], 'json'); "
+        "sys.exit(status or bool({'torch', 'pandas'} & set(sys.modules)))"
+    )
+    piped = gzip.compress(VICTIM.encode())
+    done = subprocess.run([sys.executable, "-c", program], input=piped, capture_output=True, check=True)
+    assert [(r["file"], r["verdict"]) for r in json.loads(done.stdout)["results"]] == [("-", "thread-bug")]
+
+
+def test_real_ipython_tracebacks(read, tmp_path):
+    program = """
+import torch
+from concurrent.futures import ThreadPoolExecutor
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+fast = torch.compile(lambda x: x + 1, backend="eager")
+layer = torch.nn.ReLU()
+elsewhere = lambda x: ThreadPoolExecutor().submit(layer, torch.ones(1)).result()
+shell = InteractiveShell.instance(user_ns=dict(globals()), config=Config(HistoryManager={"enabled": False}))
+shell.run_cell("torch.fx.symbolic_trace(lambda x: fast(x))")
+shell.run_cell("torch.fx.symbolic_trace(elsewhere)")
+shell.run_cell("[][0]")
+"""
+    environment = {**os.environ, "IPYTHONDIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True, env=environment)
+    assert [(finding.verdict, finding.thread) for finding in read(done.stdout)] == [
+        ("not-a-race", "MainThread"),
+        ("thread-bug", "pool worker"),
+        ("unknown", "MainThread"),
+    ]
