@@ -1,0 +1,96 @@
+"""Make torch.compile and FX tracing safe to use from several threads.
+
+    import fxlab.guard
+    fxlab.guard.install()
+
+Needs only torch and the standard library. See docs/guard.md for what it leaves open.
+"""
+
+from __future__ import annotations
+
+import importlib
+import warnings
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from .edits import CannotApply, Edits, NotNeeded
+
+__all__ = ["install", "status", "uninstall"]
+
+# Each name is a module here with an apply(edits). The one that cannot be undone comes last.
+_PATCHES = (
+    "tracing_flag",
+    "module_calls",
+    "take_turns",
+    "compiling_flag",
+    "node_meta",
+    "random_state",
+    "config_layers",
+    "duplicate_compiles",
+    "triton_autotuner",
+    "device_guard",
+)
+
+
+class PatchStatus(NamedTuple):
+    state: Literal["applied", "not needed", "cannot apply", "not installed"]
+    reason: str
+
+
+_edits: Edits | None = None
+_status: dict[str, PatchStatus] = {}
+
+
+def install() -> None:
+    """Patch torch. Does nothing the second time; if it raises, torch is left as it was."""
+    _install(_PATCHES)
+
+
+def uninstall() -> None:
+    """Put back every object that install() replaced. Call it while no thread uses torch."""
+    global _edits
+    edits, _edits = _edits, None
+    if edits is not None:
+        edits.undo()
+        _status.clear()
+
+
+def status() -> dict[str, PatchStatus]:
+    """The state of each patch, by name, with the reason."""
+    absent = PatchStatus("not installed", "install() has not been called")
+    return {name: _status.get(name, absent) for name in _PATCHES}
+
+
+def _install(names: Iterable[str]) -> None:
+    global _edits
+    from torch._dynamo import convert_frame
+
+    # Dynamo's lock keeps out both a second install and a compile that is halfway through.
+    with convert_frame.compile_lock:
+        if _edits is not None:
+            return
+        edits = Edits()
+        try:
+            outcomes = {name: _apply(name, edits) for name in names}
+            for name, (state, reason) in outcomes.items():
+                if state == "cannot apply":
+                    warnings.warn(f"fxlab.guard cannot apply {name}: {reason}", RuntimeWarning, stacklevel=3)
+        except BaseException:
+            edits.undo()
+            raise
+        _edits = edits
+        _status.update(outcomes)
+
+
+def _apply(name: str, edits: Edits) -> PatchStatus:
+    patch = importlib.import_module(f"{__name__}.{name}")
+    own = Edits()
+    edits.on_undo(own.undo)
+    try:
+        patch.apply(own)
+    except NotNeeded as why:
+        return PatchStatus("not needed", str(why))
+    except (CannotApply, AttributeError, ImportError) as why:
+        own.undo()
+        return PatchStatus("cannot apply", f"this torch differs from what the patch expects: {why}")
+    return PatchStatus("applied", (patch.__doc__ or "").partition("\n")[0])

@@ -1,0 +1,18 @@
+"""is_compiling() and is_exporting() are true only in the thread that compiles or exports."""
+
+import torch.compiler
+
+from .edits import CannotApply, Edits, NotNeeded
+from .per_thread import localise
+
+FLAGS = ("_is_compiling_flag", "_is_exporting_flag", "_is_non_strict_tracing_flag")
+
+
+def apply(edits: Edits) -> None:
+    shared = [name for name in FLAGS if hasattr(torch.compiler, name)]
+    if shared:
+        localise(edits, torch.compiler, dict.fromkeys(shared, bool))
+    elif hasattr(torch.compiler, "_session_flags"):
+        raise NotNeeded("this torch already keeps these flags per thread")
+    else:
+        raise CannotApply("torch.compiler has no _is_compiling_flag")

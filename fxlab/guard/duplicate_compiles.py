@@ -1,0 +1,77 @@
+"""A thread that waited for a compile uses its result, where torch would compile the same graph again.
+
+Dynamo looks in its cache before it takes its lock, and not after. Each duplicate counts towards the
+recompile limit, past which new shapes silently run in eager mode.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch._dynamo.convert_frame import CatchErrorsWrapper, ConvertFrameAssert
+from torch._dynamo.guards import GuardManagerWrapper
+
+from .edits import Edits
+
+
+class _Compiled(NamedTuple):
+    code: object
+    backend: object
+    result: Any
+
+
+def apply(edits: Edits) -> None:
+    inboxes: dict[int, list[_Compiled]] = {}  # by thread: the compiles that ended while it waited
+    _never_matching()  # fail now, and not in the middle of a compile, if this torch cannot build one
+
+    def listening(callback: Callable[..., Any]) -> Callable[..., Any]:
+        def before_lock(*args: Any, **kwargs: Any) -> Any:
+            inboxes[threading.get_ident()] = []
+            try:
+                return callback(*args, **kwargs)
+            finally:
+                inboxes.pop(threading.get_ident(), None)
+
+        return before_lock
+
+    def reusing(convert: Callable[..., Any]) -> Callable[..., Any]:
+        def under_lock(converter: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+            if converter._export:
+                return convert(converter, frame, *args, **kwargs)
+            backend = _innermost(converter)
+            for done in inboxes.pop(threading.get_ident(), []):
+                guarded = done.result.guarded_code
+                same_request = done.code is frame.f_code and done.backend == backend
+                if same_request and guarded.guard_manager.check(frame.f_locals):
+                    once = dataclasses.replace(guarded, guard_manager=_never_matching())
+                    return dataclasses.replace(done.result, guarded_code=once)
+            result = convert(converter, frame, *args, **kwargs)
+            if result.guarded_code is not None:
+                for inbox in list(inboxes.values()):
+                    inbox.append(_Compiled(frame.f_code, backend, result))
+            return result
+
+        return under_lock
+
+    edits.wrap(CatchErrorsWrapper, "__call__", listening)
+    edits.wrap(ConvertFrameAssert, "__call__", reusing)
+
+
+def _innermost(backend: Any) -> Any:
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    return backend
+
+
+def _never_matching() -> Any:
+    """Dynamo caches whatever a compile returns, so reused code comes with guards that never pass."""
+    guards = GuardManagerWrapper()
+    guards.root.add_lambda_guard(lambda _: False, ["fxlab.guard: reused another thread's compile"], None)
+    guards.diff_guard_root = guards.root
+    # An entry tied to an object that the frame lacks does not count towards recompile_limit.
+    guards.id_matched_objs = {"<reused>": weakref.ref(_Compiled)}
+    return guards
