@@ -89,7 +89,8 @@ CASES = {
     "the user's own class": (printed("Boom: no", MAIN).replace("work()", 'raise Boom("no")'), "unknown"),
     "another segfault": (
         "Fatal Python error: Segmentation fault\n\nCurrent thread 0x7f (most recent call first):\n"
-        '  File "a.py", line 1 in f\n  File "/env/torch/_subclasses/fake_tensor.py", line 1446 in __enter__\n',
+        '  File "a.py", line 1 in f\n'
+        '  File "/env/torch/_subclasses/fake_tensor.py", line 1446 in __enter__\n',
         "unknown",
     ),
     "timeout dump": (
@@ -106,11 +107,25 @@ def test_frames_and_message_decide_together(read, case):
     assert [finding.verdict for finding in read(text)] == [verdict]
 
 
-def test_a_type_torn_from_its_message(read):
+@pytest.mark.parametrize(
+    "endings",
+    [
+        "RuntimeErrorRuntimeError: : {0}{0}\n\n",
+        "RuntimeError\nRuntimeError: {0}\n: {0}\n",
+        "RuntimeError:     raise RuntimeError(\nRuntimeError: {0}\n{0}\n",
+        "RuntimeError: \n{0}    ^^^^\n^^RuntimeError: {0}\n",
+    ],
+)
+def test_a_type_torn_from_its_message(read, endings):
     frames = VICTIM.removesuffix(FX_ERROR + "\n")
-    message = FX_ERROR.removeprefix("RuntimeError: ")
-    result = read(f"{frames}{frames}RuntimeErrorRuntimeError: : {message}{message}\n\n")
+    result = read(frames * 2 + endings.format(FX_ERROR.removeprefix("RuntimeError: ")))
     assert [finding.verdict for finding in result] == ["thread-bug"] * 2
+
+
+def test_a_thread_name_torn_off_by_source_code(read):
+    body = VICTIM.partition("\n")[2]
+    result = read(f"{VICTIM}Exception in thread     self.run()\n    ^^^^trainer-2    self.run()\n:\n{body}")
+    assert [finding.thread for finding in result] == ["trainer-1", "trainer-2"]
 
 
 def test_torn_thread_names_are_parted_and_repeats_counted():

@@ -127,7 +127,8 @@ def test_shuffled_ranks_keep_their_verdicts(read, names, seed, numbered):
 )
 def test_threads_that_fail_alike_keep_their_verdict_when_shuffled(read, name, threads, seed, split):
     text, verdict = SINGLES[name]
-    assert verdicts(read(interleave([split(text)] * threads, random.Random(seed)))) == [verdict] * threads
+    shuffled = interleave([split(text)] * threads, random.Random(seed))
+    assert verdicts(read(shuffled)) == verdicts(read(BYTE_FORMS["cr"](shuffled))) == [verdict] * threads
 
 
 @seeded

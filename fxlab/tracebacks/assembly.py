@@ -53,6 +53,8 @@ class Traceback:
     # Whether its lines kept one writer, by each measure of `Prefix.writer`.
     steady: tuple[bool, ...] = (True, True)
     shuffled: bool = False
+    # Those that were open when its header came.
+    interrupts: tuple["Traceback", ...] = ()
 
 
 class _ThreadName(NamedTuple):
@@ -91,6 +93,7 @@ class Assembler:
         self._dumps: list[Traceback] = []
         self._names: list[_ThreadName] = []
         self._names_owed = 0
+        self._last_name = ""
         self._frames = 0
         self._last_frame: Frame | None = None
         self._last_part = 0
@@ -139,6 +142,8 @@ class Assembler:
         elif parts[0].lastgroup == "header" and not line.startswith(":", parts[0].end()):
             before = before.rstrip().rpartition(" ")[0]  # IPython names the exception first.
         prefix = lines.prefix_of(before)
+        if self._names_owed and not before.endswith(" "):  # A prefix would end in a space.
+            self._take_names(prefix, lines.stray_thread_names(before, self._last_name))
         for part, end in zip(parts, [*(part.start() for part in parts[1:]), len(line)], strict=True):
             quote = _quote(number, part[0])
             match part.lastgroup:
@@ -146,7 +151,8 @@ class Assembler:
                     self._begin(prefix, number)
                 case "thread":
                     self._names_owed += 1
-                    self._take_names(prefix, line[part.end() : end])
+                    glued = line[part.end() : end].partition("  ")[0].rstrip(":^~ ")[:200]
+                    self._take_names(prefix, lines.split_thread_names(glued, self._names_owed))
                 case "frame" if not part["comma"]:
                     self._take_dump_frame(prefix, _frame(part["path"], part["function"], quote))
                 case "frame":
@@ -170,11 +176,11 @@ class Assembler:
                     _closest(self._dumps, prefix).thread = part["address"]
         return True
 
-    def _take_names(self, prefix: Prefix, text: str) -> None:
-        if glued := text.strip().rstrip(":")[:200]:
-            names = lines.split_thread_names(glued, self._names_owed)
-            self._names_owed -= len(names)
-            self._names = [_ThreadName(prefix, name) for name in reversed(names)] + self._names[:100]
+    def _take_names(self, prefix: Prefix, names: list[str]) -> None:
+        for name in names[: self._names_owed]:
+            self._names = [_ThreadName(prefix, name), *self._names[:MAX_TANGLED_TRACEBACKS]]
+            self._names_owed -= 1
+            self._last_name = name
 
     def _begin(self, prefix: Prefix, number: int) -> None:
         self._accept_candidates()
@@ -192,6 +198,7 @@ class Assembler:
             self._names.remove(named)
             begun.thread = named.name
         self._link_without_cause = False
+        begun.interrupts = tuple(self._open)
         self._tangle.append(begun)
         self._open.append(begun)
 
@@ -238,6 +245,8 @@ class Assembler:
         recent = self._open or self._closed
         start = lines.prefix_length(line, recent[-1].prefix) if recent else 0
         prefix, text = lines.prefix_of(line[:start]), line[start:]
+        if self._names_owed:
+            self._take_names(prefix, lines.stray_thread_names(text, self._last_name))
         if self._take_known_messages(number, line, start):
             return True
         if lines.EXCEPTION.match(text) and not text.endswith("Traceback:"):
@@ -246,9 +255,6 @@ class Assembler:
             if follows_closely or any(each.has_header for each in self._open):
                 self._close(self._owner(prefix, number), _quote(number, text))
                 return True
-        elif self._names_owed and re.fullmatch(r"[\w-]{1,200}\d(?: \(\S{1,80}\))?:", text):
-            self._take_names(prefix, text)
-            return True
         elif self._open:
             return self._take_inside(_closest(self._open, prefix), number, line, start)
         return False
@@ -273,6 +279,16 @@ class Assembler:
             owner.candidate = _quote(number, line[found.start() :])
         return False
 
+    def _awaiting_message(self, number: int, typed: bool) -> Traceback | None:
+        """A traceback that ended on a type torn from its message, or on "backend='inductor' raised:"."""
+        for each in reversed(self._closed):
+            assert each.exception
+            line, text = each.exception
+            wraps = not self._open and number - line <= _MESSAGE_LINES and text.endswith(":")
+            if wraps or (not typed and lines.TORN_TYPE.match(text) and not ANY_MESSAGE.search(text)):
+                return each
+        return None
+
     def _take_known_messages(self, number: int, line: str, start: int = 0) -> bool:
         """Known messages count wherever they stand, since Python writes a type and its message separately."""
         taken = False
@@ -286,9 +302,9 @@ class Assembler:
                 begin = message.start()
             prefix = lines.prefix_of(line[: start or begin])
             quote = Quote(number, line[begin : begin + MAX_QUOTED_CHARACTERS])
-            wrapper = self._closed[-1].exception if self._closed and not self._open else None
-            if wrapper and number - wrapper.line <= _MESSAGE_LINES and wrapper.text.endswith(":"):
-                self._closed[-1].exception = quote  # As in "backend='inductor' raised:".
+            typed = ": " in message[0] or bool(re.search(r"(?:Error|Unsupported): ", before[-40:]))
+            if earlier := self._awaiting_message(number, typed):
+                earlier.exception = quote
             else:
                 self._close(self._owner(prefix, number), quote)
             taken = True

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 from . import signatures as known
 from .assembly import Frame, Traceback
+from .lines import TORN_TYPE
 from .signatures import Signature, Verdict, signature_of
 
 _NEEDS_A_TRACER = (known.FX_CHECK, known.FOREIGN_MODULE, known.LOST_PATCHER)
@@ -109,16 +109,14 @@ class _Tangle:
         self.signatures = {each: signature_of(each.exception.text) for each in tracebacks if each.exception}
         self.frames = sorted((f for each in tracebacks for f in each.frames), key=lambda f: f.quote.line)
         self.shuffled = any(each.shuffled for each in tracebacks)
-        headed = [each for each in tracebacks if each.has_header]
-        self.lost_a_start = bool(headed) and any(
-            # A known message with no frames is only being logged again.
-            each.line < headed[0].line or (each.exception and (each.frames or not self.signatures[each]))
+        # A known message with no frames is only being logged again; other headless ends lost their start.
+        self.lost_a_start = any(each.has_header for each in tracebacks) and any(
+            each is tracebacks[0] or (each.exception and (each.frames or not self.signatures[each]))
             for each in tracebacks
             if not each.has_header
         )
         self.mixed = self.lost_a_start or any(
-            not earlier.exception or later.line < earlier.exception.line
-            for earlier, later in pairwise(headed)
+            other.has_header and other in members for each in tracebacks for other in each.interrupts
         )
         self.unclaimed = [f for f in self.frames if _may_raise(f)]
         self.tracing = self._who_is_tracing()
@@ -212,6 +210,8 @@ class Judge:
             frame.quote.line == self.cut_line > each.exception.line for frame in each.frames
         ):
             return replace(_NO_EXCEPTION, reason="The log ends in the middle of the line that would tell.")
+        if tangle.mixed and not signature and TORN_TYPE.match(each.exception.text):
+            return replace(_NO_EXCEPTION, reason="Another thread's output may have torn the message off.")
         if each.lost_cause:
             return replace(_NO_EXCEPTION, reason="The exception that caused this one is not in the log.")
         if not each.has_header and each.exception.text.startswith("Fatal"):

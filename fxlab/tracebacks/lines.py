@@ -41,6 +41,8 @@ EXCEPTION = re.compile(
     rf"(?:\w{{0,80}}{_SUFFIX}|(?:[\w<>]{{1,80}}\.){{1,9}}_?[A-Z][a-z]\w{{0,80}})(?=: |:?$)"
 )
 EXCEPTION_ANYWHERE = re.compile(rf"(?<![\w.\"'])(?<![a-z] )[\w.]{{1,120}}{_SUFFIX}(?=: |$)")
+# Python writes a type and its message separately, so another thread's indented text can come between them.
+TORN_TYPE = re.compile(r"[\w.]+(?::?$|:  |: [\^~:])")
 ANY_NAME = re.compile(r"[\w.]{1,200}(?=: |$)")
 
 _CLOCK = re.compile(r"\d++(?:[-:.,/T]\d++)++\w?|\d{8,}\w?|\d++m?s\b")
@@ -97,4 +99,12 @@ def split_thread_names(glued: str, most: int) -> list[str]:
     """Part names that threads wrote onto one line, such as `trainer-0trainer-2`."""
     stem = re.match(r"\D+(?=\d)", glued)
     names = [stem[0] + rest for rest in glued.split(stem[0])[1:]] if stem else []
-    return names if 1 < len(names) <= most else [glued]
+    return names if 1 < len(names) <= most else [glued] if glued else []
+
+
+def stray_thread_names(line: str, like: str) -> list[str]:
+    """Names torn off their "Exception in thread": numbered like a known one, or else alone before a colon."""
+    stem = re.match(r"\D+(?=\d)", like)
+    target = r"(?: \(\S{1,80}?\))?"
+    found = re.findall(rf"{re.escape(stem[0])}\d{{1,9}}{target}", line) if stem else []
+    return found or re.findall(rf"(?<![\w-])[\w-]{{1,80}}\d{target}(?=:$)", line)
