@@ -71,6 +71,7 @@ def _never_matching() -> Any:
     """Dynamo caches whatever a compile returns, so reused code comes with guards that never pass."""
     guards = GuardManagerWrapper()
     guards.root.add_lambda_guard(lambda _: False, ["fxlab.guard: reused another thread's compile"], None)
+    guards.global_scope, guards.closure_vars = {"G": {}}, {}
     guards.diff_guard_root = guards.root
     # An entry tied to an object that the frame lacks does not count towards recompile_limit.
     guards.id_matched_objs = {"<reused>": weakref.ref(_Compiled)}

@@ -1,0 +1,121 @@
+"""The `attention` workload: free-running threads call compiled flex, forward only."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from ..experiment import gates, timeline
+from ..experiment.verdicts import Invalid, Wrong
+from .attention import Attention
+from .crew import Crew, clock
+from .devices import Plan
+from .mask import draft_mask, sample_anchors
+from .meter import Lap, measure
+from .settings import Settings
+
+GATE_SECONDS = 120
+
+
+def inputs(settings: Settings, length: int, device: str = "cpu") -> tuple[Any, ...]:
+    """Random queries, keys and values, and a mask."""
+    generator = torch.Generator().manual_seed(settings.seed + length)
+    anchors = sample_anchors(length, settings.anchors, settings.block, generator)
+    queries, dtype = settings.tokens_per_batch, torch.float32 if device == "cpu" else torch.bfloat16
+    shapes = [(settings.heads, queries), *[(settings.kv_heads, length + queries)] * 2]
+    q, k, v = (torch.randn(1, *shape, settings.head_dim, generator=generator).to(device, dtype) for shape in shapes)
+    return q, k, v, draft_mask(anchors.to(device), length, settings.block)
+
+
+def dense_attention(q: Any, k: Any, v: Any, mask: Any) -> Any:
+    return scaled_dot_product_attention(q, k, v, attn_mask=mask.dense(), enable_gqa=True)
+
+
+def precompile(settings: Settings, attention: Attention, devices: list[str], lengths: tuple[int, ...]) -> None:
+    for worker, device in enumerate(devices):
+        attention.enter_thread(worker)
+        for length in lengths:
+            attention(*inputs(settings, length, device))
+
+
+def attend_freely(
+    settings: Settings, attention: Attention, batches: list[Any], worker: int, lap: Lap, meet: Callable[[], object]
+) -> None:
+    """Go through the lengths once, compiling; wait for the others; then go round them until time is up."""
+    device = str(batches[0][0].device)
+    lap.began = clock(device)
+    outputs = []
+    for batch in batches:
+        outputs.append(attention(*batch))
+        lap.batch_ends.append(clock(device))
+    for batch, got in zip(batches, outputs, strict=True):
+        if not torch.allclose(got, dense_attention(*batch), atol=1e-4 if got.is_cpu else 5e-2):
+            raise Wrong("flex_attention differs from dense attention")
+    meet()
+    lap.steady_from = clock(device)
+    while clock(device) < lap.steady_from + settings.seconds:
+        for step in range(len(batches)):  # whole rounds, so that every remedy does the same mix
+            attention(*batches[(step + worker) % len(batches)])
+            lap.batch_ends.append(clock(device))
+
+
+def run(settings: Settings, attention: Attention, plan: Plan) -> dict[str, Any]:
+    batches = {device: [inputs(settings, n, device) for n in settings.lengths] for device in set(plan.drafters)}
+    crew = Crew(1 if settings.serial else settings.workers)
+    laps = [Lap() for _ in range(crew.size)]
+    gate = _Gate(crew)
+
+    def drafter(worker: int) -> None:
+        device = plan.drafters[worker]
+        attention.enter_thread(worker)
+        if device != "cpu":
+            torch.cuda.set_device(device)
+        if settings.forced:
+            gate.play(worker, lambda index: attention(*batches[device][index]))
+        attend_freely(settings, attention, batches[device], worker, laps[worker], lambda: crew.meet(worker))
+
+    crew.run(drafter)
+    found = measure(settings, laps, crew.deaths)
+    if settings.forced and not crew.deaths and gate.ended_by not in ("done", "waiting"):
+        reason = "the other drafters were slow" if gate.ended_by else "drafter-0 never traced its recompile"
+        found.update(outcome=Invalid.outcome, detail=reason)
+    return {**found, "waited": gate.ended_by == "waiting"}
+
+
+class _Gate:
+    """First calls take turns. Then drafter-0 parks in a recompile while the others make a warm call."""
+
+    def __init__(self, crew: Crew) -> None:
+        self.crew, self.ended_by = crew, ""
+        self._parked, self._first_call = threading.Event(), threading.Lock()
+        self._through: list[int] = []
+
+    def play(self, worker: int, attend: Callable[[int], object]) -> None:
+        with self._first_call:
+            attend(0)
+        self.crew.meet(worker)
+        try:
+            if worker == 0:
+                gates.in_next_trace(self._park)
+                attend(1)
+            elif self._parked.wait(GATE_SECONDS):
+                timeline.current.note("warm call", "begin")
+                attend(0)
+                timeline.current.note("warm call", "end")
+        finally:
+            self._parked.set()
+        self._through.append(worker)
+        self.crew.meet(worker)  # a recompile of their own would look like a wait for drafter-0
+
+    def _park(self) -> None:
+        def others_through() -> bool:
+            return len(self._through) + len(self.crew.deaths) >= self.crew.size - 1
+
+        timeline.current.note("parked in Tracer.trace", "begin")
+        self._parked.set()
+        self.ended_by = gates.hold(others_through, self.crew.threads[1:], GATE_SECONDS)
+        timeline.current.note("parked in Tracer.trace", "end")

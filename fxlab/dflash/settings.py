@@ -1,0 +1,67 @@
+"""Everything that defines one run of a workload. Imports no torch, so the client can check it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..errors import FxlabError, require_choice, require_count
+
+WORKLOADS = ("train", "attention")
+DEVICES = ("auto", "cpu", "cuda")
+PROFILES = ("quick", "full")
+CACHES = ("kernels", "cold", "warm")
+
+
+@dataclass(frozen=True)
+class Settings:
+    workload: str = "train"
+    device: str = "cpu"
+    workers: int = 3
+    lengths: tuple[int, ...] = (512, 640, 896)  # context lengths; each is one graph
+    anchors: int = 32  # blocks drafted per sequence
+    block: int = 16
+    heads: int = 4
+    kv_heads: int = 2
+    head_dim: int = 64
+    layers: int = 2
+    seconds: float = 2.0  # of steady state
+    steps: int | None = None  # train for exactly this many steps, and not for `seconds`
+    seed: int = 0
+    intra_op_threads: int = 1
+    cpp_wrapper: bool = True  # on a CPU; the Python wrapper holds the GIL while a kernel runs
+    recompile_limit: int = 32
+    # kernels: every graph is traced, but C++ binaries are reused. cold: nothing is. warm: graphs are too.
+    cache: str = "kernels"
+    precompile: bool = False  # compile every length before the threads start
+    forced: bool = False  # park drafter-0 inside a recompile while the others call (attention only)
+    serial: bool = False  # the control: one thread does every drafter's work
+    per_thread_graphs: bool = False  # emulates on a CPU dynamo's guard on the GPU's index
+
+    def __post_init__(self) -> None:
+        require_choice("workload", self.workload, WORKLOADS)
+        require_choice("device", self.device, DEVICES)
+        require_choice("cache", self.cache, CACHES)
+        for name in ("workers", "anchors", "block", "layers", "intra_op_threads", "recompile_limit"):
+            require_count(name, getattr(self, name))
+        if self.steps is not None:
+            require_count("steps", self.steps)
+        if not self.seconds > 0:
+            raise FxlabError(f"seconds must be above 0, not {self.seconds!r}")
+        if not self.lengths or min(self.lengths) < self.anchors + self.block:
+            raise FxlabError(f"each of lengths must be at least anchors + block, not {self.lengths!r}")
+        if self.forced and (self.workload != "attention" or self.serial or min(self.workers, len(self.lengths)) < 2):
+            raise FxlabError("forced needs the attention workload, two threads and two lengths")
+
+    @property
+    def tokens_per_batch(self) -> int:
+        """The token that Ktok/s counts: one query position of a draft block."""
+        return self.anchors * self.block
+
+
+# Sizes that differ from the defaults above. A GPU needs the paper's sizes to be kept busy.
+SIZES: dict[tuple[str, str], dict[str, object]] = {
+    ("cpu", "attention"): {"lengths": (1536, 1792, 2048), "anchors": 64, "kv_heads": 4},
+    ("cpu", "train"): {},
+    ("cuda", "attention"): {"lengths": (9216, 10240, 12288), "anchors": 512, "heads": 16, "kv_heads": 4},
+    ("cuda", "train"): {"lengths": (2048, 3072, 4096), "anchors": 512, "heads": 16, "kv_heads": 4, "layers": 5},
+}

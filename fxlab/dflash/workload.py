@@ -1,0 +1,35 @@
+"""One workload under one remedy, inside the throwaway process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .. import remedies
+from ..experiment.trial import keep_device_guard_alive
+from . import devices, forward_only, processes, training
+from .attention import Attention, configure_process
+from .settings import Settings
+
+
+def perform(settings: Settings, remedy: str | bytes, folder: str, fill_cache: tuple[int, ...] = ()) -> dict[str, Any]:
+    """With `fill_cache`, only compile those lengths into the cache in `folder`, on this one thread."""
+    configure_process(settings, folder)
+    if remedy == "processes":
+        return processes.run(settings)
+    keep_device_guard_alive()
+    chosen = remedies.load(remedy)
+    chosen.after_import()
+    attention = Attention(settings, chosen)
+    plan = devices.plan(settings.device, torch.cuda.device_count(), settings.workers)
+    workload = training if settings.workload == "train" else forward_only
+    early = settings.lengths if settings.precompile else settings.lengths[:1] if chosen.warm == "process" else ()
+    if fill_cache or early:
+        workload.precompile(settings, attention, plan.drafters, fill_cache or early)
+    if fill_cache:
+        return attention.counts()
+    found = {**workload.run(settings, attention, plan), **attention.counts()}
+    if found["outcome"] == "ok" and found["eager_calls"] and remedy != "eager":
+        found.update(outcome="uncompiled", detail=f"{found['eager_calls']} attention calls ran unfused")
+    return found

@@ -1,0 +1,49 @@
+"""Stop one thread at an exact point inside torch, so that a race happens on demand."""
+
+from __future__ import annotations
+
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from .waiting import waits_on_lock
+
+POLL_SECONDS = 0.01
+POLLS_TO_BE_SURE = 5
+
+
+def hold(
+    until: Callable[[], bool], others: Sequence[threading.Thread], patience: float
+) -> Literal["done", "waiting", "slow"]:
+    """Keep the calling thread here until the others are done, or wait on a lock that it may be holding."""
+    deadline, blocked = time.monotonic() + patience, 0
+    while not until():
+        alive = [thread for thread in others if thread.is_alive()]
+        blocked = blocked + 1 if any(map(waits_on_lock, alive)) else 0
+        if blocked >= POLLS_TO_BE_SURE:
+            return "waiting"
+        if time.monotonic() > deadline:
+            return "slow"
+        time.sleep(POLL_SECONDS / 20 if not blocked else POLL_SECONDS)
+    return "done"
+
+
+def in_trace() -> bool:
+    """Whether Tracer.trace is on this thread's stack. Dynamo also makes nodes, outside any trace."""
+    return any(frame.f_code.co_qualname == "Tracer.trace" for frame, _ in traceback.walk_stack(None))
+
+
+def in_next_trace(action: Callable[[], object]) -> None:
+    """Call action() once, from inside this thread's next Tracer.trace, with all of its patches in place."""
+    from torch.fx import Tracer
+
+    create_node, me, pending = Tracer.create_node, threading.current_thread(), [action]
+
+    def create_node_after_action(tracer: Any, kind: str, *args: Any, **kwargs: Any) -> Any:
+        if kind == "call_function" and pending and threading.current_thread() is me and in_trace():
+            pending.pop()()
+        return create_node(tracer, kind, *args, **kwargs)
+
+    Tracer.create_node = create_node_after_action

@@ -1,0 +1,104 @@
+"""fxlab.run and fxlab.matrix: forced races, each in a process of its own."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import platform
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..errors import FxlabError, require_choice, require_count
+from ..hazards import HAZARDS
+from ..remedies import MOMENTS, REMEDIES
+from ..results import Result, Results
+from .batch import as_list, run_all
+from .runner import Runner, runner_for
+
+RemedyLike = str | Callable[[], object]
+
+
+def run(
+    hazard: str,
+    remedy: RemedyLike = "none",
+    *,
+    torch: str | None = None,
+    python: str | os.PathLike[str] | None = None,
+    when: str = "after-import",
+    one_thread: bool = False,
+    fresh: bool = False,
+    timeout: float = 60,
+    hazard_options: dict[str, Any] | None = None,
+    remedy_options: dict[str, Any] | None = None,
+) -> Result:
+    """Force one race under one remedy: an id, or a function of no arguments that patches the process."""
+    _validate(hazard, remedy)
+    require_choice("moment for `when`", when, MOMENTS)
+    if not isinstance(timeout, (int, float)) or not timeout > 0:
+        raise FxlabError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    runner = runner_for(torch, python)
+    arguments = {
+        "hazard": hazard,
+        "remedy": remedy if isinstance(remedy, str) else _pickled(remedy, runner),
+        "when": when,
+        "patience": timeout / 4,
+        "one_thread": one_thread,
+        "hazard_options": hazard_options or {},
+        "remedy_options": remedy_options or {},
+    }
+    fresh = fresh or when == "before-import"
+    found = runner.call("experiment.trial:perform", arguments, timeout=timeout, fresh=fresh)
+    name = remedy if isinstance(remedy, str) else getattr(remedy, "__name__", type(remedy).__name__)
+    varied = {"when": when, "one_thread": one_thread, **(hazard_options or {}), **(remedy_options or {})}
+    return Result({"hazard": hazard, "remedy": name, "waited": False, **found, **varied})
+
+
+def matrix(
+    hazards: str | Iterable[str] | None = None,
+    remedies: RemedyLike | Iterable[RemedyLike] | None = None,
+    *,
+    torch: str | Iterable[str] | None = None,
+    python: str | os.PathLike[str] | Iterable[str] | None = None,
+    repeat: int = 1,
+    timeout: float = 60,
+    progress: bool = False,
+) -> Results:
+    """Run every hazard under every remedy (by default, all of each). Ctrl-C returns what has finished."""
+    pairs = list(itertools.product(as_list("hazard", hazards, HAZARDS), as_list("remedy", remedies, REMEDIES)))
+    for pair in pairs:
+        _validate(*pair)
+    require_count("repeat", repeat)
+    runners = [
+        runner_for(version, path)
+        for version in as_list("torch version", torch, [None])
+        for path in as_list("interpreter", python, [None])
+    ]
+    environments = [runner.environment for runner in runners]  # a bad one fails before any work is done
+    jobs = [
+        functools.partial(run, *pair, python=runner.python, timeout=timeout)
+        for runner in runners
+        for pair in pairs
+        for _ in range(repeat)
+    ]
+    return run_all(jobs, environments[0], "matrix", "fxlab.matrix()", progress)
+
+
+def _validate(hazard: str, remedy: RemedyLike) -> None:
+    require_choice("hazard", hazard, HAZARDS)
+    if remedy == "processes":
+        raise FxlabError("the remedy 'processes' has no threads to race; try it with `fxlab bench`")
+    if not callable(remedy):
+        require_choice("remedy", remedy, REMEDIES)
+
+
+def _pickled(remedy: Callable[[], object], runner: Runner) -> bytes:
+    import cloudpickle
+
+    theirs = runner.environment["python"]
+    if theirs.split(".")[:2] != list(platform.python_version_tuple()[:2]):
+        raise FxlabError(f"a function cannot be sent from Python {platform.python_version()} to Python {theirs}")
+    try:
+        return cloudpickle.dumps(remedy)
+    except Exception as error:
+        raise FxlabError(f"the remedy cannot be sent to another process ({error}); make its state inside it") from error

@@ -1,0 +1,150 @@
+"""What a hazard is written with: a holder, a bystander, a gate between them, and checks."""
+
+from __future__ import annotations
+
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo.backends.registry import lookup_backend
+
+from ..remedies import Remedy
+from . import gates, timeline
+from .verdicts import Invalid, Uncompiled, Verdict, Wrong, summary
+
+Action = Callable[[], object]
+
+
+class Stage:
+    def __init__(self, remedy: Remedy, patience: float, one_thread: bool = False) -> None:
+        self.remedy, self.patience, self.one_thread = remedy, patience, one_thread
+        self.note = timeline.current.note
+        self.failures: list[tuple[str, BaseException]] = []
+        self.waited = False
+        self.graphs = 0
+        self._ran = threading.local()
+        self._bystanders: list[threading.Thread] = []
+        self._reached = False
+        self._bystander_may_start, self._holder_may_go, self._holder_done = (threading.Event() for _ in range(3))
+
+    def compile(self, function: Any, in_backend: Action = lambda: None, **options: Any) -> Any:
+        """torch.compile under the remedy. aot_eager traces as Inductor does, and needs no C++ compiler."""
+
+        def backend(graph: Any, inputs: Any) -> Any:
+            self.graphs += 1
+            in_backend()
+            compiled = lookup_backend("aot_eager")(graph, inputs)
+
+            def run(*args: Any) -> Any:
+                self._ran.compiled = True
+                return compiled(*args)
+
+            return run
+
+        fast = self.remedy.wrap(torch.compile(function, backend=backend, **options), function)
+        self.remedy.after_wrap()
+        return fast
+
+    def call(self, what: str, fast: Any, plain: Any, x: Any) -> None:
+        """Call a compiled function, and check that it was right and really ran compiled."""
+        self._ran.compiled = False
+        self.note(what, "begin")
+        got = fast(x)
+        self.note(what, "end")
+        self.check(torch.allclose(got, plain(x)), f"{what} returned a wrong value")
+        if not self._ran.compiled:
+            self.failures.append(("", Uncompiled(f"{what} gave the right value, but ran in eager mode")))
+
+    def check(self, holds: object, otherwise: str) -> None:
+        if not holds:
+            raise Wrong(otherwise)
+
+    def park(self, where: str) -> None:
+        """The gate. The holder stays here until the bystander is through, or has to wait for it."""
+        self._reached = True
+        self.note(f"parked {where}", "begin")
+        self._bystander_may_start.set()
+        if not self.one_thread:
+            why = gates.hold(self._holder_may_go.is_set, self._bystanders, self.patience)
+            if why == "waiting":
+                self.waited = True
+                self.note("waits on a lock", thread=self._bystanders[0].name)
+            elif why == "slow":
+                self.failures.append(("", Invalid("the bystander neither finished nor waited on a lock")))
+        self.note(f"parked {where}", "end")
+
+    def park_in_next_trace(self) -> None:
+        gates.in_next_trace(lambda: self.park("in Tracer.trace"))
+
+    def outlast_holder(self) -> None:
+        """The bystander's gate: let the holder go, and stay here until it has finished."""
+        self.note("stays until the holder ends")
+        self._holder_may_go.set()
+        if not self._holder_done.wait(self.patience):
+            self.failures.append(("", Invalid("the holder did not finish while the bystander stayed")))
+
+    def overlap(self, holder: Action, bystander: Action) -> None:
+        """Run the bystander while the holder is parked. The one-thread control runs it afterwards."""
+
+        def hold() -> None:
+            self._act(holder)
+            self._holder_done.set()
+            self._bystander_may_start.set()
+
+        def stand_by() -> None:
+            if self._bystander_may_start.wait(2 * self.patience) and self._reached:
+                self._act(bystander)
+            self._holder_may_go.set()
+
+        if self.one_thread:
+            hold()
+            stand_by()
+        else:
+            self._bystanders = [self._start("bystander", stand_by)]
+            self._join(self._start("holder", hold), *self._bystanders)
+        if not self._reached:
+            self.failures.append(("", Invalid("the holder never reached its gate")))
+
+    def alone(self, name: str, action: Action) -> None:
+        """Run one thread to its end."""
+        if self.one_thread:
+            self._act(action)
+        else:
+            self._join(self._start(name, lambda: self._act(action)))
+
+    def _start(self, name: str, target: Action) -> threading.Thread:
+        thread = threading.Thread(target=target, name=name, daemon=True)
+        thread.start()
+        return thread
+
+    def _join(self, *threads: threading.Thread) -> None:
+        for thread in threads:
+            thread.join()  # the runner's timeout ends this wait, and keeps every thread's stack
+
+    def _act(self, action: Action) -> None:
+        try:
+            self.remedy.enter_thread()
+            action()
+        except BaseException as error:
+            self.fail(error)
+
+    def fail(self, error: BaseException) -> None:
+        self.failures.append((threading.current_thread().name, error))
+        if isinstance(error, Verdict):
+            self.note(str(error), "error")
+        else:
+            self.note(summary(error), "error", traceback=traceback.format_exc())
+
+    def verdict(self) -> dict[str, Any]:
+        """The gravest thing that happened. A run that proves nothing is never `ok`."""
+        found = {
+            getattr(error, "outcome", "crash"): str(error) if isinstance(error, Verdict) else f"{who}: {summary(error)}"
+            for who, error in reversed(self.failures)
+        }
+        for outcome in ("unavailable", "crash", "invalid", "wrong", "uncompiled"):
+            if outcome in found:
+                return {"outcome": outcome, "detail": found[outcome], "waited": self.waited}
+        detail = "the bystander waited for the holder" if self.waited else "every check passed"
+        return {"outcome": "ok", "detail": detail, "waited": self.waited}

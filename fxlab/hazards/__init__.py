@@ -1,0 +1,27 @@
+"""Forced overlaps of threads. Each is a function of a Stage, named after its id."""
+
+import importlib
+from collections.abc import Callable
+
+# id: the module that holds it
+HAZARDS = {
+    "compile-vs-call": "compiling",
+    "compile-vs-compile": "compiling",
+    "trace-vs-call": "tracing",
+    "trace-vs-module": "tracing",
+    "trace-vs-trace": "tracing",
+    "nested-trace": "tracing",
+    "mask-vs-compile": "leaks",
+    "rng-rewind": "leaks",
+    "is-compiling-leak": "leaks",
+    "config-leak": "config",
+    "config-lost": "config",
+    "duplicate-compile": "compiling",
+    "triton-autotuner": "autotuner",
+    "device-guard": "devices",
+    "cudagraph-tls": "devices",
+}
+
+
+def load(hazard: str) -> Callable[..., None]:
+    return getattr(importlib.import_module(f"{__name__}.{HAZARDS[hazard]}"), hazard.replace("-", "_"))

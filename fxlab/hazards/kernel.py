@@ -1,0 +1,12 @@
+"""The kernel for the autotuner hazard. Triton picks its interpreter, or not, when this is imported."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def add_one(values: Any, n: Any, BLOCK: tl.constexpr) -> None:
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(values + index, tl.load(values + index, mask=index < n) + 1, mask=index < n)

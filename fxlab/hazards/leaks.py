@@ -1,0 +1,63 @@
+"""A compile changes state that the bystander uses without calling anything compiled."""
+
+import random
+from typing import Any
+
+import torch
+from torch.nn.attention.flex_attention import create_block_mask
+from torch.overrides import TorchFunctionMode
+
+from ..experiment.stage import Stage
+from ..experiment.verdicts import Invalid
+from .compiling import recompiling
+
+
+def causal_blocks() -> torch.Tensor:
+    return create_block_mask(lambda b, h, q, kv: kv <= q, None, None, 256, 256, device="cpu").to_dense()
+
+
+def mask_vs_compile(stage: Stage) -> None:
+    class StayAtFirstSort(TorchFunctionMode):
+        reached = False
+
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if "sort" in func.__name__ and not self.reached:
+                self.reached = True
+                stage.outlast_holder()
+            return func(*args, **(kwargs or {}))
+
+    def bystander() -> None:
+        stage.note("create_block_mask", "begin")
+        with StayAtFirstSort() as gate:
+            blocks = causal_blocks()
+        stage.note("create_block_mask", "end")
+        if not gate.reached:
+            raise Invalid("create_block_mask never reached its gate")
+        stage.check(torch.equal(blocks, expected), "the block mask is wrong")
+
+    expected = causal_blocks()
+    stage.overlap(recompiling(stage)[1], bystander)
+
+
+def rng_rewind(stage: Stage) -> None:
+    def draw() -> dict[str, float]:
+        drawn = {"torch": torch.rand((), dtype=torch.float64).item(), "Python": random.random()}
+        stage.note(f"draws {drawn['torch']:.4f}")
+        return drawn
+
+    def bystander() -> None:
+        first = draw()
+        stage.outlast_holder()
+        repeated = [name for name, value in draw().items() if value == first[name]]
+        stage.check(not repeated, f"the same number was drawn twice, from {' and from '.join(repeated)}")
+
+    stage.overlap(recompiling(stage)[1], bystander)
+
+
+def is_compiling_leak(stage: Stage) -> None:
+    def bystander() -> None:
+        answer = torch.compiler.is_compiling()
+        stage.note(f"is_compiling() is {answer}")
+        stage.check(not answer, "is_compiling() is True in a thread that is not compiling")
+
+    stage.overlap(recompiling(stage)[1], bystander)

@@ -1,0 +1,72 @@
+"""Things a user might try. Each is a module here that defines any of:
+
+patch(**options)        change the process
+enter_thread()          run first in every thread (dynamo's config is per thread from torch 2.12)
+wrap(compiled, plain)   what to call in place of a compiled function
+WARM                    "process" or "cache": compile the first shape before the threads start
+"""
+
+from __future__ import annotations
+
+import importlib
+import pickle
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from ..experiment.verdicts import Invalid, Verdict, summary
+
+STRATEGIES = ("local-wrapper", "disable-check", "module-getattr", "module-replace", "patch-trace", "module-proxy")
+WORKAROUNDS = (
+    "first-call-lock",
+    "warm-up",
+    "warm-cache",
+    "lock-every-call",
+    "force-compile",
+    "ignore-nested",
+    "eager",
+)
+REMEDIES = ("none", *STRATEGIES, *WORKAROUNDS, "guard")
+MOMENTS = ("before-import", "after-import", "after-wrap")
+
+
+def module_name(remedy: str) -> str:
+    return remedy.replace("-", "_")
+
+
+class Remedy:
+    """A remedy's hooks, with its patch landing at the chosen moment."""
+
+    def __init__(self, hooks: Any, when: str, options: dict[str, Any]) -> None:
+        self._patch: Callable[..., object] = getattr(hooks, "patch", lambda: None)
+        self.enter_thread: Callable[[], None] = getattr(hooks, "enter_thread", lambda: None)
+        self.wrap: Callable[[Any, Any], Any] = getattr(hooks, "wrap", lambda compiled, plain: compiled)
+        self.warm: str | None = getattr(hooks, "WARM", None)
+        self._when, self._options, self.applied = when, options, False
+
+    def before_import(self) -> None:
+        self._land("before-import")
+
+    def after_import(self) -> None:
+        self._land("after-import")
+
+    def after_wrap(self) -> None:
+        self._land("after-wrap")
+
+    def _land(self, moment: str) -> None:
+        if moment != self._when or self.applied:
+            return
+        self.applied = True
+        try:
+            self._patch(**self._options)
+        except Verdict:
+            raise
+        except Exception as error:
+            raise Invalid(f"the remedy did not take: {summary(error)}") from error
+
+
+def load(remedy: str | bytes, when: str = "after-import", options: dict[str, Any] | None = None) -> Remedy:
+    """By id, or from a pickled function."""
+    if isinstance(remedy, str):
+        return Remedy(importlib.import_module(f"{__name__}.{module_name(remedy)}"), when, options or {})
+    return Remedy(SimpleNamespace(patch=lambda **given: pickle.loads(remedy)(**given)), when, options or {})

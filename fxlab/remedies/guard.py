@@ -1,0 +1,15 @@
+"""fxlab.guard; or only some of its patches, to see what each one is for."""
+
+from collections.abc import Sequence
+
+from .. import guard
+from ..errors import require_choice
+
+
+def patch(only: Sequence[str] | None = None, without: str | None = None) -> None:
+    names = list(guard.status())
+    for name in [*(only or []), *([without] if without else [])]:
+        require_choice("patch", name, names)
+    guard._install([name for name in names if name != without and (only is None or name in only)])
+    if refused := [name for name, status in guard.status().items() if status.state == "cannot apply"]:
+        raise RuntimeError(f"cannot apply {', '.join(refused)}")

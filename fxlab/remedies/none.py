@@ -1,0 +1,1 @@
+"""Torch as it comes."""

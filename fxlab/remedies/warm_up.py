@@ -1,0 +1,3 @@
+"""Compile the first shape in the training process, before the threads start."""
+
+WARM = "process"

@@ -1,0 +1,149 @@
+"""Results, and the file format that stores them (docs/commands.md describes it)."""
+
+from __future__ import annotations
+
+import csv
+import html
+import io
+import json
+import os
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .errors import FxlabError
+from .paths import write_atomically
+
+if TYPE_CHECKING:
+    import pandas
+
+FORMAT = 1
+
+
+class Result(dict[str, Any]):
+    """What one experiment found. A dict whose keys can also be read as attributes."""
+
+    def __getattr__(self, key: str) -> Any:
+        try:
+            return self[key]
+        except KeyError:
+            raise AttributeError(f"this result has no {key!r}; it has: {', '.join(self)}") from None
+
+    def scalars(self) -> dict[str, Any]:
+        return {key: value for key, value in self.items() if not isinstance(value, (list, dict))}
+
+    def __repr__(self) -> str:
+        return f"Result({', '.join(f'{key}={value!r}' for key, value in self.scalars().items())})"
+
+    def _repr_html_(self) -> str:
+        subject = " under ".join(str(self[key]) for key in ("hazard", "workload", "study", "remedy") if key in self)
+        parts = [
+            f"<p><b>{html.escape(str(self.get('outcome', self.get('verdict'))))}</b> &middot; "
+            f"{html.escape(subject)} &middot; torch {html.escape(str(self.get('torch')))}<br>"
+            f"{html.escape(str(self.get('detail', '')))}</p>"
+        ]
+        for thread, text in self.get("tracebacks", {}).items():
+            parts.append(
+                f"<details><summary>Traceback of {html.escape(thread)}</summary>"
+                f"<pre>{html.escape(text)}</pre></details>"
+            )
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+class Results(list[Result]):
+    """A list of results, with the command and the environment that made them."""
+
+    def __init__(
+        self,
+        results: Iterable[dict[str, Any]] = (),
+        *,
+        environment: dict[str, Any] | None = None,
+        header: dict[str, Any] | None = None,
+        recorded: bool = False,
+    ) -> None:
+        super().__init__(Result(result) for result in results)
+        self.environment = environment or {}
+        self.header = dict(header or {})  # kind, command, created, and keys that we do not know
+        self.recorded = recorded
+        if not recorded:
+            self.header.setdefault("created", datetime.now(UTC).isoformat(timespec="seconds"))
+
+    @property
+    def command(self) -> str:
+        return str(self.header.get("command", ""))
+
+    @property
+    def provenance(self) -> str:
+        """Whether these were measured now or recorded, and on what."""
+        day = str(self.header.get("created", ""))[:10]
+        when = f"Recorded {day}".strip() if self.recorded else "Measured now"
+        versions = ", ".join(dict.fromkeys(str(result["torch"]) for result in self if result.get("torch")))
+        on_gpu = any(result.get("device") == "cuda" for result in self)
+        gpus = self.environment.get("gpus") or ["GPU"]
+        hardware = (
+            f"{len(gpus)} x {gpus[0]}"
+            if on_gpu
+            else f"CPU ({self.environment.get('cpu', 'unknown')}, {self.environment.get('cores', '?')} cores)"
+        )
+        return f"{when} on {hardware}, torch {versions or self.environment.get('torch', 'unknown')}"
+
+    def where(self, **wanted: object) -> Results:
+        """The results with these values, such as where(remedy="guard"). A list accepts any of its items."""
+        accepted = {key: value if isinstance(value, list) else [value] for key, value in wanted.items()}
+        chosen = [r for r in self if all(r.get(key) in values for key, values in accepted.items())]
+        return Results(chosen, environment=self.environment, header=self.header, recorded=self.recorded)
+
+    def frame(self) -> pandas.DataFrame:
+        import pandas
+
+        return pandas.DataFrame([result.scalars() for result in self])
+
+    def document(self) -> dict[str, Any]:
+        return {"format": FORMAT, **self.header, "environment": self.environment, "results": list(self)}
+
+    def to_json(self) -> str:
+        """One result on each line: small, and a diff shows which one changed."""
+        head = json.dumps({key: value for key, value in self.document().items() if key != "results"})
+        rows = ",\n".join(json.dumps(result, allow_nan=False) for result in self)
+        return f'{head[:-1]}, "results": [\n{rows}\n]}}\n'
+
+    def to_csv(self) -> str:
+        rows = [result.scalars() for result in self]
+        text = io.StringIO()
+        writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
+        writer.writeheader()
+        writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
+        return text.getvalue()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_atomically(Path(path), self.to_json())
+
+    def _repr_html_(self) -> str:
+        table = self.frame().to_html(index=False, na_rep="", border=0)
+        return f'<div class="tex2jax_ignore mathjax_ignore">{table}<p>{html.escape(self.provenance)}</p></div>'
+
+
+def _inert(value: object) -> object:
+    """Spreadsheets run a cell that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+
+
+def load(path: str | os.PathLike[str]) -> Results:
+    """Open results stored by `--json`, a report, `Results.save` or `fxlab exec --watch`."""
+    try:
+        document = json.loads(Path(path).read_bytes())
+    except OSError as error:
+        raise FxlabError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise FxlabError(f"{path} is damaged, or is not JSON: {error}") from error
+    if not isinstance(document, dict) or type(document.get("format")) is not int or document["format"] < 1:
+        raise FxlabError(f'{path} is not an fxlab results file: it has no "format" number')
+    if (version := document.pop("format")) > FORMAT:
+        raise FxlabError(f"{path} is in format {version}, newer than this fxlab reads ({FORMAT}); upgrade fxlab")
+    results, environment = document.pop("results", None), document.pop("environment", None)
+    if not isinstance(results, list) or not all(isinstance(result, dict) for result in results):
+        raise FxlabError(f'{path} is damaged: "results" must be a list of objects')
+    if not isinstance(environment, dict):
+        raise FxlabError(f'{path} is damaged: "environment" must be an object')
+    return Results(results, environment=environment, header=document, recorded=True)
