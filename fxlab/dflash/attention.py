@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from typing import Any
 
@@ -17,12 +16,6 @@ from ..remedies import Remedy
 from .cpu_backward import FlexWithBackward
 from .mask import DraftMask
 from .settings import Settings
-
-
-def configure_process(settings: Settings, folder: str) -> None:
-    torch.set_num_threads(settings.intra_op_threads)
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
-    os.environ["TRITON_CACHE_DIR"] = os.path.join(folder, "triton")
 
 
 def flex_for_worker(worker: int, *args: Any, **kwargs: Any) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import queue
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 
 def warm_up_steps(settings: Settings) -> int:
     """By then every drafter has met every length."""
-    return (STEPS_PER_NEW_LENGTH + 1) * len(settings.lengths)
+    return STEPS_PER_NEW_LENGTH * (len(settings.lengths) - 1) + len(settings.lengths)
 
 
 def length_at(settings: Settings, step: int, worker: int) -> int:
@@ -61,6 +61,9 @@ class Feed:
         batch = self._queues[worker].get_nowait().result(WAIT_SECONDS)
         self._order(step + QUEUE_DEPTH, worker)
         return batch
+
+    def wait_until_full(self) -> None:
+        wait([batch for waiting in self._queues.values() for batch in list(waiting.queue)], WAIT_SECONDS)
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)

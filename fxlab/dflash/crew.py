@@ -7,8 +7,6 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from ..experiment import timeline
 from ..experiment.verdicts import summary
 
@@ -63,10 +61,3 @@ class Crew:
             self._offers = {}
             self._meetings += 1
             self._changed.notify_all()
-
-
-def clock(device: str) -> float:
-    """The time on the timeline, once the device has finished what it was given."""
-    if device != "cpu":
-        torch.cuda.synchronize(device)
-    return timeline.current.now()

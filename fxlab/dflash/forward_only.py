@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -12,13 +13,14 @@ from torch.nn.functional import scaled_dot_product_attention
 from ..experiment import gates, timeline
 from ..experiment.verdicts import Invalid, Wrong
 from .attention import Attention
-from .crew import Crew, clock
+from .crew import Crew
 from .devices import Plan
 from .mask import draft_mask, sample_anchors
 from .meter import Lap, measure
 from .settings import Settings
 
 GATE_SECONDS = 120
+LONGEST_STAY_SECONDS = 0.6
 
 
 def inputs(settings: Settings, length: int, device: str = "cpu") -> tuple[Any, ...]:
@@ -46,35 +48,44 @@ def attend_freely(
     settings: Settings, attention: Attention, batches: list[Any], worker: int, lap: Lap, meet: Callable[[], object]
 ) -> None:
     """Go through the lengths once, compiling; wait for the others; then go round them until time is up."""
-    device = str(batches[0][0].device)
-    lap.began = clock(device)
-    outputs = []
-    for batch in batches:
-        outputs.append(attention(*batch))
-        lap.batch_ends.append(clock(device))
+
+    def attend(index: int) -> Any:
+        out = attention(*batches[index % len(batches)])
+        lap.count_batch()
+        return out
+
+    def work_until(deadline: float) -> None:
+        while True:
+            for index in range(len(batches)):  # whole rounds, so that every remedy does the same mix
+                attend(index + worker)
+            if lap.now() >= deadline:
+                return
+
+    lap.begin()
+    pace, outputs = random.Random(f"{settings.seed} {worker}"), []
+    for index in range(len(batches)):
+        outputs.append(attend(index))
+        # Threads meet a new length at different times, so one compiles while the others make warm calls.
+        move_on_at = lap.now() + pace.uniform(0, LONGEST_STAY_SECONDS)
+        while index < len(batches) - 1 and lap.now() < move_on_at:
+            attend(index)
     for batch, got in zip(batches, outputs, strict=True):
         if not torch.allclose(got, dense_attention(*batch), atol=1e-4 if got.is_cpu else 5e-2):
             raise Wrong("flex_attention differs from dense attention")
-    meet()
-    lap.steady_from = clock(device)
-    while clock(device) < lap.steady_from + settings.seconds:
-        for step in range(len(batches)):  # whole rounds, so that every remedy does the same mix
-            attention(*batches[(step + worker) % len(batches)])
-            lap.batch_ends.append(clock(device))
+    lap.time_slices(settings, meet, work_until)
 
 
 def run(settings: Settings, attention: Attention, plan: Plan) -> dict[str, Any]:
     batches = {device: [inputs(settings, n, device) for n in settings.lengths] for device in set(plan.drafters)}
     crew = Crew(1 if settings.serial else settings.workers)
-    laps = [Lap() for _ in range(crew.size)]
+    laps = [Lap(device) for device in plan.drafters[: crew.size]]
     gate = _Gate(crew)
 
     def drafter(worker: int) -> None:
         device = plan.drafters[worker]
         attention.enter_thread(worker)
-        if device != "cpu":
-            torch.cuda.set_device(device)
         if settings.forced:
+            laps[worker].begin()
             gate.play(worker, lambda index: attention(*batches[device][index]))
         attend_freely(settings, attention, batches[device], worker, laps[worker], lambda: crew.meet(worker))
 

@@ -22,9 +22,10 @@ from ..experiment import timeline
 from ..experiment.verdicts import summary
 from ..experiment.worker import die_with_parent
 from . import devices, forward_only
-from .attention import Attention, configure_process
+from .attention import Attention
 from .batches import WAIT_SECONDS, Feed
 from .meter import Lap, measure
+from .process_setup import configure_process
 from .settings import Settings
 from .training import Replica, seeded_models
 
@@ -67,7 +68,7 @@ def _work(settings: Settings, rank: int) -> dict[str, Any]:
         distributed.all_reduce(votes)
         return bool(votes)
 
-    attention, lap = Attention(settings, remedies.load("none")), Lap()
+    attention, lap = Attention(settings, remedies.load("none")), Lap(device)
     attention.enter_thread(rank)
     anyone(True)
     timeline.current = timeline.Timeline()  # every rank's clock starts together
@@ -80,13 +81,12 @@ def _work(settings: Settings, rank: int) -> dict[str, Any]:
         replica = Replica(settings, model, device, attention)
         replica.model = DistributedDataParallel(replica.model)
 
-        def backward_and_share(step: int, time_is_up: bool) -> bool:
+        def backward(step: int) -> None:
             lap.losses.append(replica.backward(feed.take(step, rank)))
-            return anyone(time_is_up)
 
         # DDP is not compiled here, so there is no graph for dynamo to split at its buckets.
         torch._dynamo.config.optimize_ddp = False
-        replica.train(lap, backward_and_share)
+        replica.train(lap, feed, backward, anyone)
         feed.close()
     distributed.destroy_process_group()
     return {"lap": dataclasses.asdict(lap), "counts": attention.counts(), "events": list(timeline.current.events)}

@@ -24,8 +24,9 @@ class Settings:
     kv_heads: int = 2
     head_dim: int = 64
     layers: int = 2
-    seconds: float = 2.0  # of steady state
-    steps: int | None = None  # train for exactly this many steps, and not for `seconds`
+    steps: int = 0  # train at least this many steps before steady state is timed
+    slices: int = 3  # of steady state, each timed by itself
+    slice_seconds: float = 0.7
     seed: int = 0
     intra_op_threads: int = 1
     cpp_wrapper: bool = True  # on a CPU; the Python wrapper holds the GIL while a kernel runs
@@ -43,10 +44,9 @@ class Settings:
         require_choice("cache", self.cache, CACHES)
         for name in ("workers", "anchors", "block", "layers", "intra_op_threads", "recompile_limit"):
             require_count(name, getattr(self, name))
-        if self.steps is not None:
-            require_count("steps", self.steps)
-        if not self.seconds > 0:
-            raise FxlabError(f"seconds must be above 0, not {self.seconds!r}")
+        for name in ("steps", "slices", "slice_seconds"):
+            if not isinstance(value := getattr(self, name), (int, float)) or not value >= 0:
+                raise FxlabError(f"{name} must be a number of at least 0, not {value!r}")
         if not self.lengths or min(self.lengths) < self.anchors + self.block:
             raise FxlabError(f"each of lengths must be at least anchors + block, not {self.lengths!r}")
         if self.forced and (self.workload != "attention" or self.serial or min(self.workers, len(self.lengths)) < 2):

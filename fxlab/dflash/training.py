@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from .attention import Attention
 from .batches import WAIT_SECONDS, Batch, Feed, warm_up_steps
-from .crew import Crew, clock
+from .crew import Crew
 from .devices import Plan
 from .mask import draft_mask
 from .meter import Lap, measure
@@ -56,23 +57,26 @@ class Replica:
         for parameter, part in zip(self.parameters, mean.split([p.numel() for p in self.parameters]), strict=True):
             parameter.grad = part.view_as(parameter)
 
-    def train(self, lap: Lap, backward_and_share: Callable[[int, bool], bool]) -> None:
-        """The loop. backward_and_share(step, time_is_up) returns whether any drafter's time is up."""
-        if self.device != "cpu":
-            torch.cuda.set_device(self.device)
-        lap.began = clock(self.device)
-        for step in itertools.count():
-            if step == warm_up_steps(self.settings):
-                lap.steady_from = clock(self.device)
-            if self.settings.steps is not None:
-                time_is_up = step + 1 >= self.settings.steps
-            else:
-                time_is_up = lap.steady_from is not None and clock(self.device) > lap.steady_from + self.settings.seconds
-            stop = backward_and_share(step, time_is_up)
-            self.optimiser.step()
-            lap.batch_ends.append(clock(self.device))
-            if stop:
-                return
+    def train(self, lap: Lap, feed: Feed, backward: Callable[[int], None], anyone: Callable[[bool], bool]) -> None:
+        """backward(step) leaves the averaged gradients in place; anyone(x) meets the others, and votes."""
+        steps = itertools.count()
+
+        def take_steps(count: int) -> None:
+            for step in itertools.islice(steps, count):
+                backward(step)
+                self.optimiser.step()
+                lap.count_batch()
+                
+        def work_until(deadline: float) -> None:
+            take_steps(len(self.settings.lengths))  # whole rounds, so that every remedy does the same mix
+            while not anyone(lap.now() >= deadline):
+                take_steps(len(self.settings.lengths))
+            feed.wait_until_full()  # a slice pays for the target's work too
+
+        lap.begin()
+        take_steps(max(self.settings.steps, warm_up_steps(self.settings)))
+        feed.wait_until_full()
+        lap.time_slices(self.settings, lambda: anyone(False), work_until)
 
 
 def precompile(settings: Settings, attention: Attention, devices: list[str], lengths: tuple[int, ...]) -> None:
@@ -91,23 +95,21 @@ def run(settings: Settings, attention: Attention, plan: Plan) -> dict[str, Any]:
     feed = Feed(settings, target, plan.targets, workers)
     crew = Crew(1 if settings.serial else settings.workers)
     replicas = [Replica(settings, model, device, attention) for device in plan.drafters[: crew.size]]
-    laps = [Lap() for _ in workers]
+    laps = [Lap(device) for device in plan.drafters]
 
     def drafter(me: int) -> None:
-        def backward_and_share(step: int, time_is_up: bool) -> bool:
+        def backward(step: int) -> None:
             gradients = []
             for worker in workers if settings.serial else [me]:
                 laps[worker].losses.append(replicas[me].backward(feed.take(step, worker)))
                 gradients.append(replicas[me].flat_gradient())
-            offers = crew.meet(me, (gradients, time_is_up))
-            replicas[me].use_mean_of([gradient for offered, _ in offers for gradient in offered])
-            return any(up for _, up in offers)
+            replicas[me].use_mean_of([gradient for offer in crew.meet(me, gradients) for gradient in offer])
 
         attention.enter_thread(me)
-        replicas[me].train(laps[me], backward_and_share)
+        replicas[me].train(laps[me], feed, backward, lambda vote: any(crew.meet(me, vote)))
 
     crew.run(drafter)
     feed.close()
-    if settings.serial:  # one thread's steps did every drafter's batches
-        laps = [Lap(laps[0].began, laps[0].steady_from, laps[0].batch_ends, lap.losses) for lap in laps]
+    if settings.serial:  # each of the one thread's steps did every drafter's batch
+        laps = [dataclasses.replace(laps[0], losses=lap.losses) for lap in laps]
     return measure(settings, laps, crew.deaths)

@@ -9,7 +9,8 @@ import torch
 from .. import remedies
 from ..experiment.trial import keep_device_guard_alive
 from . import devices, forward_only, processes, training
-from .attention import Attention, configure_process
+from .attention import Attention
+from .process_setup import configure_process
 from .settings import Settings
 
 

@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from ..errors import FxlabError
 from ..results import Result, Results
 
 
-def run_all(
-    jobs: Sequence[Callable[[], Result]], environment: dict[str, Any], kind: str, command: str, progress: bool
-) -> Results:
-    results = Results(environment=environment, header={"kind": kind, "command": command})
+def collect(pending: Iterable[Result], total: int, environment: dict[str, Any], kind: str, progress: bool) -> Results:
+    results = Results(environment=environment, header={"kind": kind, "command": f"fxlab.{kind}()"})
     try:
-        for job in jobs:
-            results.append(result := job())
+        for result in pending:
+            results.append(result)
             if progress:
-                subject = f"{result.get('hazard') or result.get('workload')} under {result['remedy']}"
-                print(f"[{len(results)}/{len(jobs)}] {subject}: {result['outcome']}", file=sys.stderr, flush=True)
+                subject = f"{result.get('hazard') or result.get('workload')} under {result.get('arm', result.remedy)}"
+                print(f"[{len(results)}/{total}] {subject}: {result.outcome}", file=sys.stderr, flush=True)
     except KeyboardInterrupt:
         results.header["interrupted"] = True
-        print(f"fxlab: interrupted; keeping {len(results)} of {len(jobs)} results", file=sys.stderr)
+        print(f"fxlab: interrupted; keeping {len(results)} of {total} results", file=sys.stderr)
     return results
 
 

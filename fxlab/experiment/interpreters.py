@@ -16,6 +16,7 @@ from ..errors import FxlabError
 from ..paths import cache
 
 BUILD_SECONDS = 3600
+OLDEST_TORCH = (2, 11)
 
 
 def find_python(torch: str | None, python: str | os.PathLike[str] | None) -> str:
@@ -34,7 +35,7 @@ def full_version(torch: object) -> str:
     match = re.fullmatch(r"(\d+)\.(\d+)(\.\d+)?", torch) if isinstance(torch, str) else None
     if match is None:
         raise FxlabError(f"a torch version is text with three parts, such as '2.13.0', not {torch!r}")
-    if (int(match[1]), int(match[2])) < (2, 11):
+    if (int(match[1]), int(match[2])) < OLDEST_TORCH:
         raise FxlabError(f"fxlab needs torch 2.11 or later, not {torch}")
     return f"{match[1]}.{match[2]}{match[3] or '.0'}"
 

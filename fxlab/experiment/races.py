@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 import platform
@@ -13,7 +12,7 @@ from ..errors import FxlabError, require_choice, require_count
 from ..hazards import HAZARDS
 from ..remedies import MOMENTS, REMEDIES
 from ..results import Result, Results
-from .batch import as_list, run_all
+from .batch import as_list, collect
 from .runner import Runner, runner_for
 
 RemedyLike = str | Callable[[], object]
@@ -75,13 +74,9 @@ def matrix(
         for path in as_list("interpreter", python, [None])
     ]
     environments = [runner.environment for runner in runners]  # a bad one fails before any work is done
-    jobs = [
-        functools.partial(run, *pair, python=runner.python, timeout=timeout)
-        for runner in runners
-        for pair in pairs
-        for _ in range(repeat)
-    ]
-    return run_all(jobs, environments[0], "matrix", "fxlab.matrix()", progress)
+    trials = list(itertools.product(runners, pairs, range(repeat)))
+    pending = (run(*pair, python=runner.python, timeout=timeout) for runner, pair, _ in trials)
+    return collect(pending, len(trials), environments[0], "matrix", progress)
 
 
 def _validate(hazard: str, remedy: RemedyLike) -> None:

@@ -22,6 +22,7 @@ class Stage:
         self.remedy, self.patience, self.one_thread = remedy, patience, one_thread
         self.note = timeline.current.note
         self.failures: list[tuple[str, BaseException]] = []
+        self.tracebacks: dict[str, str] = {}  # for studies, which carry on past an error
         self.waited = False
         self.graphs = 0
         self._ran = threading.local()
@@ -47,14 +48,22 @@ class Stage:
         self.remedy.after_wrap()
         return fast
 
-    def call(self, what: str, fast: Any, plain: Any, x: Any) -> None:
-        """Call a compiled function, and check that it was right and really ran compiled."""
+    def observe(self, fast: Any, x: Any) -> tuple[Any, bool]:
+        """The result of a call, and whether compiled code really ran."""
         self._ran.compiled = False
+        return fast(x), self._ran.compiled
+
+    def runs_compiled(self, fast: Any, x: Any, expected: Any) -> bool:
+        got, compiled = self.observe(fast, x)
+        return compiled and torch.allclose(got, expected)
+
+    def call(self, what: str, fast: Any, plain: Any, x: Any) -> None:
+        """Call a compiled function on the timeline, and check it."""
         self.note(what, "begin")
-        got = fast(x)
+        got, compiled = self.observe(fast, x)
         self.note(what, "end")
         self.check(torch.allclose(got, plain(x)), f"{what} returned a wrong value")
-        if not self._ran.compiled:
+        if not compiled:
             self.failures.append(("", Uncompiled(f"{what} gave the right value, but ran in eager mode")))
 
     def check(self, holds: object, otherwise: str) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import os
+import random
 import shutil
+import sys
 import tempfile
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from .. import remedies as registry
 from ..dflash.devices import resolve
@@ -16,12 +17,14 @@ from ..dflash.settings import PROFILES, SIZES, WORKLOADS, Settings
 from ..errors import FxlabError, require_choice, require_count
 from ..paths import cache
 from ..results import Result, Results
-from .batch import as_list, run_all
+from .batch import as_list, collect
+from .jobs import Job, Worker
 from .runner import Runner, runner_for
 
 REMEDIES = (*registry.REMEDIES, "processes")
 DEFAULT_REMEDIES = ("none", "force-compile", "lock-every-call", "eager", "guard", "processes")
-EFFORT = {"quick": (1, 2.0), "full": (5, 6.0)}  # repeats, and seconds of steady state
+EFFORT = {"quick": {"repeat": 1, "slices": 3}, "full": {"repeat": 3, "slices": 12}}
+TARGET = "dflash.workload:perform"
 COUNTS = ("ktok_s", "compiles", "eager_calls", "survivors")
 
 
@@ -38,7 +41,7 @@ def bench(
     progress: bool = False,
     **settings: Any,
 ) -> Results:
-    """Measure Ktok/s under each remedy. Repeats are interleaved, so drift hits every remedy alike."""
+    """Measure Ktok/s under each remedy. The remedies take turns, so drift hits them all alike."""
     arms = [{"remedy": remedy} for remedy in as_list("remedy", remedies, DEFAULT_REMEDIES)]
     common = {"workload": workload, "device": device, **settings}
     return compare(arms, common, profile, torch=torch, python=python, repeat=repeat, timeout=timeout, progress=progress)
@@ -57,22 +60,21 @@ def compare(
 ) -> Results:
     """Each arm has a `remedy`, perhaps an `arm` label, and settings that override the common ones."""
     require_choice("profile", profile, PROFILES)
-    default_repeat, seconds = EFFORT[profile]
-    repeat = default_repeat if repeat is None else repeat
+    repeat = EFFORT[profile]["repeat"] if repeat is None else repeat
     require_count("repeat", repeat)
     for arm in arms:
         require_choice("remedy", arm["remedy"], REMEDIES)
     require_compiler()
     runner = runner_for(torch, python)
-    jobs = []
+    planned = []
     for arm in arms:
-        given = {"seconds": seconds, **common, **arm}
+        given = {"slices": EFFORT[profile]["slices"], **common, **arm}
         remedy = given.pop("remedy")
-        label = given.pop("arm", remedy)
-        jobs.append(functools.partial(_measure, runner, remedy, label, make_settings(runner, given), timeout))
-    # Alternate rounds run backwards, so that no arm always follows the same one.
-    rounds = [job for index in range(repeat) for job in jobs[:: -1 if index % 2 else 1]]
-    return run_all(rounds, runner.environment, "bench", "fxlab.bench()", progress)
+        planned.append(_Arm(remedy, given.pop("arm", remedy), make_settings(runner, given)))
+        if remedy == "processes" and (given.get("forced") or given.get("serial")):
+            raise FxlabError("the remedy 'processes' has no threads to force or to run serially")
+    results = (result for index in range(repeat) for result in _one_repeat(runner, planned, index, timeout, progress))
+    return collect(results, len(arms) * repeat, runner.environment, "bench", progress)
 
 
 def require_compiler() -> None:
@@ -95,21 +97,52 @@ def kernel_cache(runner: Runner, settings: Settings) -> str:
     return str(cache() / "inductor" / f"{runner.environment['torch_build']}-threads{settings.intra_op_threads}")
 
 
-def _measure(runner: Runner, remedy: str, label: str, settings: Settings, timeout: float) -> Result:
-    if remedy == "processes" and (settings.forced or settings.serial):
-        raise FxlabError("the remedy 'processes' has no threads to force or to run serially")
-    fill = settings.lengths if settings.cache == "warm" else settings.lengths[:1] if remedy == "warm-cache" else ()
-    settings = dataclasses.replace(settings, cache="cold" if fill and settings.cache == "kernels" else settings.cache)
-    with tempfile.TemporaryDirectory(prefix="fxlab-cache-") as empty:
-        folder = kernel_cache(runner, settings) if settings.cache == "kernels" else empty
+class _Arm(NamedTuple):
+    remedy: str
+    label: str
+    settings: Settings
 
-        def call(**arguments: Any) -> Result:
-            arguments.update(settings=settings, folder=folder)
-            return runner.call("dflash.workload:perform", arguments, timeout=timeout)
 
-        found = call(remedy="none", fill_cache=fill) if fill else None
-        if found is None or found.outcome == "ok":
-            found = call(remedy=remedy)
-    described = {**dataclasses.asdict(settings), "tokens_per_batch": settings.tokens_per_batch}
-    described.update(steady_seconds=described.pop("seconds"), lengths=list(settings.lengths))
-    return Result({"remedy": remedy, "arm": label, **described, **dict.fromkeys(COUNTS), **found})
+def _one_repeat(runner: Runner, arms: list[_Arm], index: int, timeout: float, progress: bool) -> Iterator[Result]:
+    """Each arm warms up with the machine to itself. Then they take turns, one slice of steady state each."""
+    with tempfile.TemporaryDirectory(prefix="fxlab-cache-") as caches, runner.worker() as worker:
+        waiting = []
+        for number, arm in enumerate(arms):
+            if progress:
+                print(f"warming up: {arm.label}", file=sys.stderr, flush=True)
+            arm = arm._replace(settings=dataclasses.replace(arm.settings, seed=arm.settings.seed + index))
+            job = _start(runner, worker, arm, os.path.join(caches, str(number)), timeout)
+            job.wait("ready-0")
+            if job.ended():
+                yield _result(runner, arm, job)
+            else:
+                waiting.append((arm, job))
+        for turn in range(max(arm.settings.slices for arm in arms)):
+            for _, job in random.Random(f"{index} {turn}").sample(waiting, len(waiting)):
+                if not job.ended():
+                    (job.folder / f"go-{turn}").touch()
+                    job.wait(f"ready-{turn + 1}")
+        for arm, job in waiting:
+            yield _result(runner, arm, job)
+
+
+def _start(runner: Runner, worker: Worker, arm: _Arm, empty_folder: str, timeout: float) -> Job:
+    settings = arm.settings
+    fill = settings.lengths if settings.cache == "warm" else settings.lengths[:1] if arm.remedy == "warm-cache" else ()
+    if fill:
+        settings = dataclasses.replace(settings, cache="warm")
+    folder = kernel_cache(runner, settings) if settings.cache == "kernels" else empty_folder
+    arguments = {"settings": settings, "folder": folder}
+    if fill:
+        filling = Job(worker, TARGET, {**arguments, "remedy": "none", "fill_cache": fill}, timeout)
+        filling.wait()
+        if not filling.succeeded():
+            return filling
+    return Job(worker, TARGET, {**arguments, "remedy": arm.remedy}, timeout)
+
+
+def _result(runner: Runner, arm: _Arm, job: Job) -> Result:
+    found = runner.result(job.answer(), job.seconds)
+    settings = {**dataclasses.asdict(arm.settings), "lengths": list(arm.settings.lengths)}
+    named = {"remedy": arm.remedy, "arm": arm.label, "tokens_per_batch": arm.settings.tokens_per_batch}
+    return Result({**named, **dict.fromkeys(COUNTS), **found, **settings})

@@ -1,8 +1,8 @@
 """The parent of all experiments: imports torch once, then forks a child for each job.
 
-It reads one job folder per line on standard input, and answers with one JSON line when the child has
-gone. It never runs a tensor operation or touches CUDA, since its children would hang or fail. When its
-input closes, for whatever reason, it kills the running child's process group and exits.
+It reads requests on standard input, one a line: `start FOLDER` or `stop FOLDER`. When a child has gone, it
+writes `status` in the job's folder. It never runs a tensor operation or touches CUDA, since its children
+would hang or fail. When its input closes, for whatever reason, it kills every child and exits.
 """
 
 from __future__ import annotations
@@ -24,9 +24,11 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ..paths import write_atomically
 from . import timeline
 from .verdicts import Verdict, summary
 
+POLL_SECONDS = 0.01
 PRELOAD = (
     "torch._dynamo",
     "torch._dynamo.backends.debugging",
@@ -85,33 +87,36 @@ def _call(folder: Path) -> dict[str, Any]:
         return {"outcome": "crash", "detail": summary(error), "tracebacks": {"MainThread": traceback.format_exc()}}
 
 
-def _supervise(folder: Path, timeout: float) -> dict[str, Any] | None:
-    """Run one job. None means that the client has gone."""
-    pid = os.fork()
-    if pid == 0:
-        _run_job(folder)
-    deadline, status, abandoned = time.monotonic() + timeout, None, False
-    try:
-        while status is None and not abandoned and time.monotonic() < deadline:
-            abandoned = bool(select.select([sys.stdin], [], [], 0.005)[0])
-            ended, raw = os.waitpid(pid, os.WNOHANG)
-            status = os.waitstatus_to_exitcode(raw) if ended else None
-        if status is None and not abandoned:
-            os.kill(pid, signal.SIGUSR1)
-            time.sleep(0.3)  # for faulthandler to write every thread's stack
-    finally:
+def _end(pid: int) -> int:
+    """Kill a child and the compilers that it started, and return its exit status."""
+    for kill in (os.killpg, os.kill):
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(pid, signal.SIGKILL)  # compilers that the child started go too
-        if status is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
-    return None if abandoned else {"status": status}
+            kill(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _serve(children: dict[Path, int]) -> None:
+    requests = os.fdopen(0, "rb", buffering=0)  # unbuffered, so that select() sees every line
+    while True:
+        if select.select([requests], [], [], POLL_SECONDS if children else None)[0]:
+            verb, _, name = os.fsdecode(requests.readline()).rstrip("\n").partition(" ")
+            folder = Path(name)
+            if verb == "start":
+                children[folder] = os.fork() or _run_job(folder)
+            elif verb != "stop":
+                return
+            elif folder in children:
+                os.kill(children[folder], signal.SIGUSR1)
+                time.sleep(0.3)  # for faulthandler to write every thread's stack
+                _end(children.pop(folder))
+                write_atomically(folder / "status", "stopped")
+        for folder, pid in list(children.items()):
+            if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                write_atomically(folder / "status", str(_end(children.pop(folder))))
 
 
 def main(scratch: str, mode: str) -> None:
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # nothing that torch prints may pass for a reply
+    children: dict[Path, int] = {}
     try:
         if mode == "preload":
             importlib.import_module("torch")
@@ -119,14 +124,11 @@ def main(scratch: str, mode: str) -> None:
                 with contextlib.suppress(ImportError):
                     importlib.import_module(name)
             gc.freeze()  # or each child's collector would touch, and so copy, every page
-        replies.write("{}\n")
-        for line in sys.stdin:
-            request = json.loads(line)
-            reply = _supervise(Path(request["folder"]), request["timeout"])
-            if reply is None:
-                break
-            replies.write(f"{json.dumps(reply)}\n")
+        Path(scratch, "ready").touch()
+        _serve(children)
     finally:
+        for pid in children.values():
+            _end(pid)
         shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)  # tearing torch down takes longer than most experiments
 

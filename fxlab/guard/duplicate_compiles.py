@@ -6,26 +6,28 @@ recompile limit, past which new shapes silently run in eager mode.
 
 from __future__ import annotations
 
-import dataclasses
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch._dynamo.convert_frame import CatchErrorsWrapper, ConvertFrameAssert
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list as _cache_entries
 from torch._dynamo.guards import GuardManagerWrapper
+from torch._dynamo.types import GuardedCode, wrap_guarded_code
 
 from .edits import Edits
 
 
 class _Compiled(NamedTuple):
-    code: object
+    original: object  # the code that was compiled
     backend: object
-    result: Any
+    guarded: Any  # has code, guard_manager, compile_id and trace_annotation
 
 
 def apply(edits: Edits) -> None:
-    inboxes: dict[int, list[_Compiled]] = {}  # by thread: the compiles that ended while it waited
+    # By thread: the compiles that ended while it waited, which may not have reached the cache yet.
+    inboxes: dict[int, list[_Compiled]] = {}
     _never_matching()  # fail now, and not in the middle of a compile, if this torch cannot build one
 
     def listening(callback: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,16 +45,15 @@ def apply(edits: Edits) -> None:
             if converter._export:
                 return convert(converter, frame, *args, **kwargs)
             backend = _innermost(converter)
-            for done in inboxes.pop(threading.get_ident(), []):
-                guarded = done.result.guarded_code
-                same_request = done.code is frame.f_code and done.backend == backend
-                if same_request and guarded.guard_manager.check(frame.f_locals):
-                    once = dataclasses.replace(guarded, guard_manager=_never_matching())
-                    return dataclasses.replace(done.result, guarded_code=once)
+            cached = [_Compiled(frame.f_code, entry.backend, entry) for entry in _cache_entries(frame.f_code)]
+            for original, made_by, done in inboxes.pop(threading.get_ident(), []) + cached:
+                if original is frame.f_code and made_by == backend and done.guard_manager.check(frame.f_locals):
+                    once = GuardedCode(done.code, _never_matching(), done.compile_id, done.trace_annotation)
+                    return wrap_guarded_code(once)
             result = convert(converter, frame, *args, **kwargs)
             if result.guarded_code is not None:
                 for inbox in list(inboxes.values()):
-                    inbox.append(_Compiled(frame.f_code, backend, result))
+                    inbox.append(_Compiled(frame.f_code, backend, result.guarded_code))
             return result
 
         return under_lock

@@ -130,7 +130,7 @@ SIGNATURES = (
         "thread-bug",
         ("cudagraph-tls",),
         "CUDA graph trees keep their state on the thread that imported them, and this is another thread.",
-        f'{GUARD} Its patch for this has never been run on a GPU; or compile without mode="reduce-overhead".',
+        'fxlab.guard does not cover this. Compile without mode="reduce-overhead", or use a process for each GPU.',
         common=True,
     ),
 )

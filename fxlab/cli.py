@@ -1,0 +1,163 @@
+"""The `fxlab` command. Each subcommand imports only what it needs."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .errors import FxlabError
+
+if TYPE_CHECKING:
+    from .results import Results
+
+INTERRUPTED = 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="fxlab", description="Why torch.compile breaks under threads, and a fix.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    def interpreter(sub: argparse.ArgumentParser, **several: Any) -> None:
+        choice = sub.add_mutually_exclusive_group()
+        choice.add_argument("--torch", metavar="V", help="build and use an environment with this torch", **several)
+        choice.add_argument("--python", metavar="PATH", help="use this interpreter, which needs only torch", **several)
+
+    def effort(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--profile", choices=("quick", "full"), default="quick")
+        sub.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    report = command("report", "run the notebooks and write an HTML report")
+    report.add_argument("notebooks", nargs="*", metavar="NOTEBOOK", help="a name, its number, or a file; default: all")
+    report.add_argument("-o", "--output", type=Path, default=Path("reports"), metavar="DIR")
+    report.add_argument("--single-file", action="store_true", help="put everything in DIR/index.html")
+    effort(report)
+    interpreter(report)
+
+    lab = command("lab", "open the notebooks in JupyterLab; other options go to JupyterLab")
+    lab.add_argument("folder", nargs="?", type=Path, metavar="DIR", help="copy them here first, never overwriting")
+
+    matrix = command("matrix", "force each hazard under each remedy")
+    matrix.add_argument("--hazard", metavar="ID", help="default: all", **several)
+    matrix.add_argument("--remedy", metavar="ID", help="default: all", **several)
+    matrix.add_argument("--repeat", type=int, default=1, metavar="N")
+    matrix.add_argument("--json", action="store_true", help="print one JSON object")
+    interpreter(matrix, **several)
+
+    bench = command("bench", "measure Ktok/s under each remedy")
+    bench.add_argument("--remedy", metavar="ID", **several)
+    bench.add_argument("--workload", choices=("train", "attention"), default="train")
+    bench.add_argument("--json", action="store_true", help="print one JSON object")
+    effort(bench)
+    interpreter(bench)
+
+    triage = command("triage", "say whether the failures in a log are thread bugs")
+    triage.add_argument("logs", nargs="+", metavar="LOG", help="- is standard input")
+    form = triage.add_mutually_exclusive_group()
+    form.add_argument("--json", dest="form", action="store_const", const="json", default="text")
+    form.add_argument("--csv", dest="form", action="store_const", const="csv")
+
+    run = command("exec", "run a script, unedited, under the guard")
+    run.usage = "fxlab exec [--watch] [--record FILE] [--no-guard] (SCRIPT | -m MODULE) [ARG ...]"
+    run.add_argument("--watch", action="store_true", help="name the culprit when a thread fails")
+    run.add_argument("--record", type=Path, metavar="FILE", help="implies --watch; default: fxlab-watch-PID.json")
+    run.add_argument("--no-guard", action="store_true")
+    run.add_argument("-m", dest="is_module", action="store_true", help="the target is a module")
+    run.add_argument("target", nargs=argparse.REMAINDER, help="the script or module, then its own arguments")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = _parser()
+    options, unknown = parser.parse_known_args(argv)
+    if unknown and options.command != "lab":
+        parser.error(f"unrecognized arguments: {shlex.join(unknown)}")
+    options.unknown, options.typed = unknown, shlex.join(["fxlab", *argv])
+    try:
+        if options.command == "exec":
+            return _exec(options)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as for Ctrl-C
+        return {"report": _report, "lab": _lab, "matrix": _matrix, "bench": _bench, "triage": _triage}[options.command](options)
+    except FxlabError as error:
+        print(f"fxlab: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        if options.command == "exec":
+            raise
+        print("fxlab: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:  # as in `fxlab triage log | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except ModuleNotFoundError as error:
+        print(f"fxlab: `{options.command}` needs {error.name}; install fxlab with its dependencies", file=sys.stderr)
+        return 2
+
+
+def _exec(options: argparse.Namespace) -> int:
+    from .live.launcher import launch
+
+    words = options.target[options.target[:1] == ["--"] :]
+    if not words:
+        raise FxlabError("exec needs a script, or -m and a module")
+    record = options.record or (Path(f"fxlab-watch-{os.getpid()}.json") if options.watch else None)
+    return launch(words[0], words[1:], is_module=options.is_module, guarded=not options.no_guard, record=record)
+
+
+def _triage(options: argparse.Namespace) -> int:
+    from .tracebacks.command import run
+
+    return run(options.logs, options.form)
+
+
+def _report(options: argparse.Namespace) -> int:
+    from .report.build import build
+
+    parameters = {"profile": options.profile, "device": options.device}
+    parameters.update(torch_version=options.torch or "", python=options.python or "")
+    return build(options.notebooks, options.output, parameters, options.single_file, options.typed)
+
+
+def _lab(options: argparse.Namespace) -> int:
+    from .report.jupyter import open_lab
+
+    return open_lab(options.folder, options.unknown)
+
+
+def _matrix(options: argparse.Namespace) -> int:
+    from .experiment.races import matrix
+
+    where = {"torch": options.torch, "python": options.python}
+    results = matrix(options.hazard, options.remedy, repeat=options.repeat, progress=True, **where)
+    return _show(results, options, ("hazard", "remedy", "torch", "outcome", "detail"))
+
+
+def _bench(options: argparse.Namespace) -> int:
+    from .experiment.throughput import bench
+
+    given = {name: getattr(options, name) for name in ("workload", "device", "profile", "torch", "python")}
+    results = bench(options.remedy, progress=True, **given)
+    columns = ("remedy", "outcome", "ktok_s", "warm_up_seconds", "compiles", "eager_calls", "survivors", "detail")
+    return _show(results, options, columns)
+
+
+def _show(results: Results, options: argparse.Namespace, columns: tuple[str, ...]) -> int:
+    results.header["command"] = options.typed
+    if options.json:
+        sys.stdout.write(results.to_json())
+    else:
+        rows = [columns, *(["-" if r.get(key) is None else str(r[key]) for key in columns] for r in results)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            print("  ".join(map(str.ljust, row, widths)).rstrip())
+        print(f"\n{results.provenance}.")
+    return INTERRUPTED if results.header.get("interrupted") else 0

@@ -1,0 +1,147 @@
+"""The client's end of a worker process, and of the jobs that it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..errors import FxlabError
+from ..paths import PACKAGE
+from ..privacy import scrub
+
+START_SECONDS = 300
+
+
+def wait_until(condition: Callable[[], bool], timeout: float) -> bool:
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.005)
+    return True
+
+
+class Worker:
+    def __init__(self, python: str, preload: bool) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="fxlab-"))
+        with tempfile.TemporaryFile() as log:
+            self._process = subprocess.Popen(
+                [python, "-P", "-m", "fxlab.experiment.worker", str(self.scratch), "preload" if preload else "bare"],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                bufsize=0,
+                env=self._environment(),
+                start_new_session=True,  # Ctrl-C reaches us alone, and we close the worker in good order
+            )
+            try:
+                ready = self.scratch / "ready"
+                wait_until(lambda: ready.exists() or not self.alive, START_SECONDS)
+                if not ready.exists():
+                    log.seek(0)
+                    said = log.read().decode(errors="replace").strip().splitlines()
+                    cause = said[-1] if said else "it gave no answer"
+                    raise FxlabError(f"{python} cannot run experiments, which need Python 3.11+ and torch: {cause}")
+            except BaseException:
+                self._process.kill()
+                self.close()
+                raise
+
+    def _environment(self) -> dict[str, str]:
+        # Links lend another interpreter these two packages and nothing else of ours.
+        path = self.scratch / "path"
+        path.mkdir()
+        (path / "fxlab").symlink_to(PACKAGE)
+        if (spec := importlib.util.find_spec("cloudpickle")) and spec.origin:
+            (path / "cloudpickle").symlink_to(Path(spec.origin).parent)
+        return {
+            "TORCHINDUCTOR_VEC_ISA_OK": "1",  # skips a probe that takes longer than most compiles
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(path), os.environ.get("PYTHONPATH")])),
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking for GPUs must not spoil CUDA for forked children
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        }
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def send(self, verb: str, folder: Path) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):  # the job reports that its parent died
+            self._process.stdin.write(os.fsencode(f"{verb} {folder}\n"))
+
+    def close(self) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()
+        try:
+            self._process.wait(10)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait(10)
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+class Job:
+    """A call to `module:function` of this package, running in a child of the worker."""
+
+    def __init__(self, worker: Worker, target: str, arguments: dict[str, Any], timeout: float) -> None:
+        self._worker, self._timeout = worker, timeout
+        self.folder = Path(tempfile.mkdtemp(dir=worker.scratch))
+        self.seconds = 0.0  # spent waiting for it
+        (self.folder / "job").write_bytes(pickle.dumps((target, arguments)))
+        worker.send("start", self.folder)
+
+    def ended(self) -> bool:
+        return (self.folder / "status").exists() or not self._worker.alive
+
+    def succeeded(self) -> bool:
+        return self._read("status") == "0" and "outcome" not in json.loads(self._read("answer") or '{"outcome": 0}')
+
+    def wait(self, signal_file: str = "status") -> None:
+        """Until the job writes that file, or ends. If it takes too long it is stopped, as a hang."""
+        start = time.perf_counter()
+        if not wait_until(lambda: (self.folder / signal_file).exists() or self.ended(), self._timeout):
+            self._worker.send("stop", self.folder)
+            wait_until(self.ended, 30)
+        self.seconds += time.perf_counter() - start
+
+    def answer(self) -> dict[str, Any]:
+        self.wait()
+        events = [json.loads(line) for line in self._read("timeline").splitlines(True) if line.endswith("\n")]
+        tracebacks = {event["thread"]: event.pop("traceback") for event in events if "traceback" in event}
+        status, text = self._read("status"), self._read("answer")
+        answer = json.loads(text) if status == "0" and text else self._abnormal_end(status)
+        if events:
+            answer["timeline"] = events
+        if tracebacks:
+            answer["tracebacks"] = {**tracebacks, **answer.get("tracebacks", {})}
+        shutil.rmtree(self.folder, ignore_errors=True)
+        return scrub(answer)
+
+    def _abnormal_end(self, status: str) -> dict[str, Any]:
+        if status == "stopped":
+            outcome, detail = "hang", f"still running after {self._timeout:g} s"
+        elif not status:
+            outcome, detail = "killed", "the parent of the experiment's process died"
+        elif int(status) < 0:
+            outcome, detail = "killed", f"the process died on {signal.Signals(-int(status)).name}"
+        else:
+            outcome, detail = "killed", f"the process exited early, with status {status}"
+        stacks = self._read("stacks") or self._read("log")[-4000:]
+        return {"outcome": outcome, "detail": detail, "tracebacks": {"every thread": stacks}}
+
+    def _read(self, name: str) -> str:
+        path = self.folder / name
+        return path.read_text(errors="replace") if path.exists() else ""

@@ -1,0 +1,79 @@
+"""What the guard and the watcher add to a call that compiles nothing."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import os
+import statistics
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import guard
+from ..hazards.compiling import step
+from ..live.watcher import Watcher
+from .soak import new_function
+from .timing import median_ratio, seconds_per_call, take_turns
+
+ARMS = ("plain", "plain again", "guard", "watch", "guard and watch")
+CALLS = ("warm call", "module call", "warm call, dynamic=True")
+CALLS_PER_TURN = 200
+WAIT_SECONDS = 120
+
+
+def _serve(arm: str, pipe: Connection) -> None:
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # cores differ in speed
+    if "guard" in arm:
+        guard.install()
+    if "watch" in arm:
+        Watcher(Path(os.environ["FXLAB_SCRATCH"]) / f"{arm}.json", [], "guard" in arm).attach()
+    torch.set_num_threads(1)
+    x = torch.ones(4)
+    functions = (
+        torch.compile(step, backend="aot_eager"),
+        torch.nn.Linear(4, 4),
+        torch.compile(new_function(), backend="aot_eager", dynamic=True),
+    )
+    while pipe.poll(WAIT_SECONDS):
+        call = functools.partial(functions[pipe.recv()], x)
+        seconds_per_call(call, CALLS_PER_TURN // 4)  # the other arms have had the CPU's caches
+        pipe.send(seconds_per_call(call, CALLS_PER_TURN))
+
+
+def _ask(pipe: Connection, index: int) -> float:
+    pipe.send(index)
+    if not pipe.poll(WAIT_SECONDS):
+        raise TimeoutError("an arm of the benchmark did not answer")
+    return float(pipe.recv())
+
+
+def perform(sets: int, rounds: int) -> dict[str, Any]:
+    """A process's speed depends on how its memory happens to lie, so several sets of processes are used."""
+    context = multiprocessing.get_context("fork")
+    times: dict[tuple[str, str], list[float]] = {(call, arm): [] for call in CALLS for arm in ARMS}
+    for _ in range(sets):
+        pipes = {arm: context.Pipe() for arm in ARMS}
+        servers = [context.Process(target=_serve, args=(arm, pipes[arm][1]), daemon=True) for arm in ARMS]
+        for server in servers:
+            server.start()
+        for index, call in enumerate(CALLS):
+            timers = {arm: functools.partial(_ask, pipes[arm][0], index) for arm in ARMS}
+            for arm, measured in take_turns(timers, rounds).items():
+                times[call, arm] += measured
+        for server in servers:
+            server.kill()
+            server.join(WAIT_SECONDS)
+    rows = [
+        {
+            "call": call,
+            "arm": arm,
+            "microseconds": round(statistics.median(measured) * 1e6, 3),
+            "ratio": median_ratio(measured, times[call, "plain"]),
+        }
+        for (call, arm), measured in times.items()
+    ]
+    return {"rows": rows}

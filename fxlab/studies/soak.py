@@ -1,0 +1,100 @@
+"""No gates: threads compile, trace and call at random, switching as often as Python allows."""
+
+from __future__ import annotations
+
+import random
+import sys
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from .. import remedies
+from ..experiment.stage import Stage
+from ..experiment.timeline import fx_flag
+from ..experiment.trial import keep_device_guard_alive
+from ..experiment.verdicts import summary
+from ..hazards.compiling import step
+from ..hazards.leaks import causal_blocks
+from .sweep import draw
+
+SWITCH_SECONDS = 1e-5
+
+
+def new_function() -> Any:
+    """Dynamo caches by code object, so a copy of the code has to be compiled afresh."""
+    return FunctionType(step.__code__.replace(), step.__globals__)
+
+
+def perform(remedy: str, threads: int, operations: int, seed: int = 0) -> dict[str, Any]:
+    keep_device_guard_alive()
+    chosen = remedies.load(remedy)
+    chosen.after_import()
+    stage = Stage(chosen, patience=60)
+    x, net = torch.linspace(0, 1, 4), torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
+    warm, net_x, blocks, module_call = stage.compile(step), net(x), causal_blocks(), torch.nn.Module.__call__
+    step_x = warm(x)
+
+    def compile_with_backward() -> bool:
+        leaf = x.clone().requires_grad_()
+        out = stage.compile(new_function(), dynamic=True)(leaf)
+        out.sum().backward()
+        return torch.allclose(out, step_x) and torch.allclose(leaf.grad, 2 * x.cos())
+
+    heavy: dict[str, Callable[[], object]] = {
+        "compile": lambda: stage.runs_compiled(stage.compile(new_function()), x, step_x),
+        "compile with backward": compile_with_backward,
+        "symbolic_trace": lambda: torch.allclose(torch.fx.symbolic_trace(net)(x), net_x),
+        "make_fx": lambda: torch.allclose(make_fx(step)(x)(x), step_x),
+    }
+    draws: list[float] = []
+    light: dict[str, Callable[[], object]] = {
+        "warm call": lambda: stage.runs_compiled(warm, x, step_x),
+        "module call": lambda: torch.allclose(net(x), net_x),
+        "block mask": lambda: torch.equal(causal_blocks(), blocks),
+        "random draw": lambda: draws.extend(draw()) or True,
+        "is_compiling": lambda: not torch.compiler.is_compiling(),
+    }
+    log: list[tuple[str, str]] = []
+
+    def work(number: int) -> None:
+        chosen.enter_thread()
+        choices = random.Random(f"{seed} {number}")
+        for _ in range(number, operations, threads):
+            for name in [choices.choice(list(heavy)), *choices.choices(list(light), k=10)]:
+                try:
+                    log.append((name, "ok" if {**heavy, **light}[name]() else "wrong"))
+                except Exception as error:
+                    log.append((name, "crash"))
+                    stage.tracebacks.setdefault(summary(error)[:80], traceback.format_exc())
+
+    static_by_default = torch._dynamo.config.assume_static_by_default
+    sys.setswitchinterval(SWITCH_SECONDS)
+    pool = [threading.Thread(target=work, args=(number,), daemon=True) for number in range(threads)]
+    for thread in pool:
+        thread.start()
+    for thread in pool:
+        thread.join()  # the runner's timeout ends this wait, and keeps every thread's stack
+    intact = torch.nn.Module.__call__ is module_call and torch._dynamo.config.assume_static_by_default == static_by_default
+    outcomes = Counter(outcome for _, outcome in log)
+    counts = {
+        "compiles_and_traces": sum(name in heavy for name, _ in log),
+        "other_calls": sum(name in light for name, _ in log),
+        "errors": outcomes["crash"],
+        "wrong_values": outcomes["wrong"],
+        "repeated_draws": len(draws) - len(set(draws)),
+        "left_broken": fx_flag() or not intact,
+    }
+    wrong = counts["wrong_values"] or counts["repeated_draws"] or counts["left_broken"]
+    failed = Counter(f"{name}: {outcome}" for name, outcome in log if outcome != "ok")
+    return {
+        "outcome": "crash" if counts["errors"] else "wrong" if wrong else "ok",
+        "detail": ", ".join(f"{what} x{count}" for what, count in failed.most_common(4)),
+        "tracebacks": dict(list(stage.tracebacks.items())[:5]),
+        **counts,
+    }
