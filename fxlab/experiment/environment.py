@@ -26,10 +26,11 @@ def describe() -> dict[str, Any]:
     }
 
 
-def torch_folder() -> dict[str, str]:
+def torch_folder() -> dict[str, list[int]]:
+    """As bytes, because text in an answer is shortened for sharing."""
     import torch
 
-    return {"folder": os.path.dirname(torch.__file__)}
+    return {"path": list(os.fsencode(os.path.dirname(torch.__file__)))}
 
 
 def _cpu_name() -> str:

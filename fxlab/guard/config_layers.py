@@ -30,6 +30,20 @@ class _Layer:
     shared: bool
 
 
+class _LayeredEntry(_ConfigEntry):
+    """A setting becomes one of these when first patched, so reading any other costs what it did."""
+
+    layers: list[_Layer]
+
+    @property
+    def user_override(self) -> object:
+        layer = _visible(self)
+        return layer.value if layer else vars(self).get("user_override", _config_module._UNSET_SENTINEL)
+
+
+_layered: list[Any] = []
+
+
 def apply(edits: Edits) -> None:
     if hasattr(_config_module, "ContextVar"):
         raise NotNeeded("this torch already keeps config per thread")
@@ -39,15 +53,35 @@ def apply(edits: Edits) -> None:
 
     def recreate(patch: Any) -> Any:
         """Called each time a decorated function runs, so it reaches decorators made before install()."""
+        if isinstance(patch, _Patch):
+            return patch
         config = inspect.getclosurevars(type(patch).__enter__).nonlocals.get("config")
         return _Patch(config, patch.changes) if isinstance(config, ConfigModule) else patch
 
+    edits.on_undo(_flatten)
     edits.add(_ConfigEntry, "layers", ())
-    edits.replace(_ConfigEntry, "user_override", property(hidden_from_dynamo(_read), _writer()))
+    edits.add(_ConfigEntry, "__setattr__", _writer())
     edits.wrap(ConfigModule, "patch", layered)
+    edits.wrap(ConfigModule, "_make_closure_patcher", _private_patcher)
     edits.add(ContextDecorator, "_recreate_cm", hidden_from_dynamo(recreate))
-    for helper in (_visible, _push, _pop, _entry, _Patch.__init__, _Patch.__enter__, _Patch.__exit__):
+    methods = (vars(_LayeredEntry)["user_override"].fget, _Patch.__init__, _Patch.__enter__, _Patch.__exit__)
+    for helper in (_visible, _layers, _push, _pop, _entry, *methods):
         hidden_from_dynamo(helper)
+
+
+def _layers(entry: Any) -> list[_Layer]:
+    layers = vars(entry).setdefault("layers", [])
+    if type(entry) is not _LayeredEntry:
+        object.__setattr__(entry, "__class__", _LayeredEntry)
+        _layered.append(entry)
+    return layers
+
+
+def _flatten() -> None:
+    while _layered:
+        entry = _layered.pop()
+        object.__setattr__(entry, "__class__", _ConfigEntry)
+        vars(entry).pop("layers", None)
 
 
 def _visible(entry: Any) -> _Layer | None:
@@ -60,45 +94,68 @@ def _visible(entry: Any) -> _Layer | None:
     return inherited
 
 
-def _read(entry: Any) -> object:
-    if entry.layers and (layer := _visible(entry)):
-        return layer.value
-    return entry.__dict__.get("user_override", _config_module._UNSET_SENTINEL)
-
-
 def _push(entry: Any, value: object, writer: object, shared: bool) -> None:
-    entry.__dict__.setdefault("layers", []).append(_Layer(threading.get_ident(), value, writer, shared))
+    _layers(entry).append(_Layer(threading.get_ident(), value, writer, shared))
 
 
 def _pop(entry: Any, writer: object) -> bool:
     """Remove the writer's newest layer; this thread's, unless the patch was entered on another."""
     me = threading.get_ident()
-    layers = [layer for layer in entry.layers[::-1] if layer.writer is writer]
+    layers = [layer for layer in getattr(entry, "layers", ())[::-1] if layer.writer is writer]
     if layers:
         entry.layers.remove(next((layer for layer in layers if layer.thread == me), layers[0]))
     return bool(layers)
 
 
-def _writer() -> Callable[[Any, object], None]:
+def _private_patcher(make_plain: Callable[..., Any]) -> Callable[..., Any]:
+    """dynamic=True or False patches the config round every call, so this one has to be fast."""
+
+    def make(config: Any, **changes: object) -> Callable[[], Callable[[], None]]:
+        plain = make_plain(config, **changes)
+        entries = [(config._config[key], value) for key, value in changes.items()]
+
+        def change() -> Callable[[], None]:
+            for entry, _ in entries:
+                if type(entry) is not _LayeredEntry:  # the first call, or a call after uninstall()
+                    return plain()
+            me, added = threading.get_ident(), []
+            for entry, value in entries:
+                entry.layers.append(layer := _Layer(me, value, None, False))
+                added.append((entry.layers, layer))
+
+            def revert() -> None:
+                for layers, layer in added:
+                    layers.remove(layer)
+
+            return revert
+
+        return change
+
+    return make
+
+
+def _writer() -> Callable[[Any, str, object], None]:
     """Torch also saves and restores settings by hand, at call time. Those writes become private layers."""
-    change = torch._dynamo.config._make_closure_patcher()  # what dynamic=True runs round every call
+    change = torch._dynamo.config._make_closure_patcher()  # as held by functions wrapped before install()
     change_code, revert_code = change.__code__, change().__code__
     by_hand = (hop_utils._set_compilation_env, torch._dynamo.utils.disable_cache_limit)  # eager flex, cond
-    by_hand_codes = [inspect.unwrap(function).__code__ for function in by_hand]
+    by_hand_codes = {id(inspect.unwrap(function).__code__) for function in by_hand}
 
-    def write(entry: Any, value: object) -> None:
+    def write(entry: Any, name: str, value: object) -> None:
         caller = sys._getframe(1)
-        if caller.f_code is change_code:
-            return _push(entry, value, change_code, shared=False)
-        if caller.f_code is revert_code and _pop(entry, change_code):
-            return None
-        if caller.f_back is not None and caller.f_back.f_code in by_hand_codes:
-            return None if _pop(entry, caller.f_back) else _push(entry, value, caller.f_back, shared=False)
-        if layer := _visible(entry):
-            layer.value = value
+        if name != "user_override":
+            vars(entry)[name] = value
+        elif caller.f_code is change_code:
+            _push(entry, value, change_code, shared=False)
+        elif caller.f_code is revert_code and _pop(entry, change_code):
+            pass
+        elif caller.f_back is not None and id(caller.f_back.f_code) in by_hand_codes:
+            if not _pop(entry, caller.f_back):
+                _push(entry, value, caller.f_back, shared=False)
+        elif layer := _visible(entry):
+            layer.value = value  # as in torch, an assignment inside a patch ends with the patch
         else:
-            entry.__dict__["user_override"] = value
-        return None
+            vars(entry)[name] = value
 
     return hidden_from_dynamo(write)
 
@@ -114,15 +171,16 @@ class _Patch(ContextDecorator):
         self.config, self.changes = config, changes
 
     def __enter__(self) -> None:
+        if "layers" not in vars(_ConfigEntry):  # made under the guard, and entered after uninstall()
+            self._plain = self.config.patch(dict(self.changes))
+            return self._plain.__enter__()
         for key in self.changes:
             getattr(self.config, key)  # an unknown key fails before anything has changed
         for key, value in self.changes.items():
             _push(_entry(self.config, key), value, self, shared=True)
 
     def __exit__(self, *exc_info: object) -> None:
+        if plain := vars(self).pop("_plain", None):
+            return plain.__exit__(*exc_info)
         for key in self.changes:
             _pop(_entry(self.config, key), self)
-
-    def _recreate_cm(self) -> Any:
-        # A function decorated under the guard must keep working after uninstall().
-        return self.config.patch(dict(self.changes))

@@ -1,0 +1,72 @@
+"""Every kind of experiment, bound to one interpreter, device and profile."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..dflash.devices import resolve
+from ..experiment import races, throughput
+from ..experiment.runner import runner_for
+from ..results import Result, Results
+
+STUDY_SECONDS = 900
+
+
+class Experiments:
+    def __init__(self, profile: str, device: str, torch: str | None = None, python: str | None = None) -> None:
+        self.profile = profile
+        self._runner = runner_for(torch, python)
+        self.environment = self._runner.environment
+        self.torch: str = self.environment["torch"]
+        self.device = resolve(device, len(self.environment["gpus"]))
+
+    @cached_property
+    def torch_folder(self) -> Path:
+        found = self._runner.call("experiment.environment:torch_folder", {}, timeout=60)
+        return Path(os.fsdecode(bytes(found.path)))
+
+    def gather(self, results: Iterable[dict[str, Any]], kind: str = "study") -> Results:
+        return Results(results, environment=self.environment, header={"kind": kind})
+
+    def run(self, hazard: str, remedy: races.RemedyLike = "none", **options: Any) -> Result:
+        return races.run(hazard, remedy, python=self._runner.python, **options)
+
+    def matrix(self, hazards: Any = None, remedies: Any = None, **options: Any) -> Results:
+        return _whole(races.matrix(hazards, remedies, python=self._runner.python, **options))
+
+    def bench(self, arms: Iterable[str | dict[str, Any]], repeat: int = 1, **settings: Any) -> Results:
+        """An arm is a remedy, or a dict with `remedy`, a label `arm`, and settings of its own."""
+        spelt_out = [{"remedy": arm} if isinstance(arm, str) else arm for arm in arms]
+        common = {"device": self.device, **settings}
+        return _whole(throughput.compare(spelt_out, common, self.profile, python=self._runner.python, repeat=repeat))
+
+    def study(self, name: str, **arguments: Any) -> Result:
+        """`name` is a module of fxlab.studies, or `module:function`."""
+        target = f"studies.{name}" if ":" in name else f"studies.{name}:perform"
+        found = self._runner.call(target, arguments, timeout=STUDY_SECONDS)
+        given = {key: value for key, value in arguments.items() if isinstance(value, (str, int)) and key != "cache_folder"}
+        return Result({"study": name.partition(":")[0], **given, **found})
+
+    def check_attention(self, rounds: int = 0, **sizes: Any) -> Result:
+        throughput.require_compiler()
+        settings = throughput.make_settings(self._runner, {"workload": "attention", "device": self.device, **sizes})
+        folder = throughput.kernel_cache(self._runner, settings)
+        found = self.study("attention_check", settings=settings, cache_folder=folder, rounds=rounds)
+        return Result({**found, "context": max(settings.lengths), "sizes": dataclasses.asdict(settings) | {"lengths": list(settings.lengths)}})
+
+    def sweep(self, remedy: str, every: int = 1) -> Result:
+        throughput.require_compiler()
+        folder = throughput.kernel_cache(self._runner, throughput.make_settings(self._runner, {}))
+        return self.study("sweep", remedy=remedy, cache_folder=folder, every=every)
+
+
+def _whole(results: Results) -> Results:
+    """A notebook must not go on to draw conclusions from half an experiment."""
+    if results.header.get("interrupted"):
+        raise KeyboardInterrupt
+    return results

@@ -1,0 +1,57 @@
+"""Outcomes as a grid."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+
+from matplotlib.patches import Rectangle
+
+from ..errors import FxlabError
+from ..results import Results
+from .style import OUTCOME_COLOURS, PALE, Plot, literal, new_plot
+
+SHORT = {"uncompiled": "eager", "unavailable": "n/a"}
+MEANINGS = {
+    "eager": "eager: right values, silently uncompiled",
+    "n/a": "n/a: needs other hardware or another torch",
+    "invalid": "invalid: the test does not apply, and proves nothing",
+    "ok*": "ok*: the bystander had to wait",
+}
+
+
+def grid(results: Results, title: str = "Outcomes", rows: str = "remedy", columns: str = "hazard") -> Plot:
+    """One cell for each pair of values of two keys. Of several results, a cell shows the commonest failure."""
+    if not results:
+        raise FxlabError("there are no results to draw")
+    cells = defaultdict(list)
+    for result in results:
+        cells[str(result[rows]), str(result[columns])].append(result)
+    row_names, column_names = (list(dict.fromkeys(key[side] for key in cells)) for side in (0, 1))
+    shown = {}
+    for key, found in cells.items():
+        failures = Counter(result.outcome for result in found if result.outcome != "ok")
+        outcome, count = failures.most_common(1)[0] if failures else ("ok", len(found))
+        label = SHORT.get(outcome, outcome) + "*" * (outcome == "ok" and any(r.get("waited") for r in found))
+        shown[key] = outcome, label, f"\n{count}/{len(found)}" * (len(found) > 1)
+    used = {label for _, label, _ in shown.values()}
+    legend = ". ".join(meaning for label, meaning in MEANINGS.items() if label in used)
+    alt = " ".join(
+        f"{row}: {', '.join(f'{c} {o}' for (r, c), (o, *_) in shown.items() if r == row and o != 'ok') or 'all ok'}."
+        for row in row_names
+    )
+    width = max(6.5, 2.0 + 0.6 * len(column_names))
+    plot = new_plot(title, f"{legend}\n{results.provenance}.", alt, width, 1.3 + 0.32 * len(row_names))
+    axes = plot.subplots()
+    for (row, column), (outcome, label, count_text) in shown.items():
+        x, y = column_names.index(column), row_names.index(row)
+        edge = PALE if outcome == "unavailable" else "none"
+        axes.add_patch(Rectangle((x - 0.47, y - 0.44), 0.94, 0.88, facecolor=OUTCOME_COLOURS[outcome], edgecolor=edge))
+        ink = "white" if outcome in ("crash", "killed") else "black"
+        axes.text(x, y, label + count_text, ha="center", va="center", fontsize=8.5, color=ink)
+    axes.set(xlim=(-0.5, len(column_names) - 0.5), ylim=(len(row_names) - 0.5, -0.5))
+    axes.xaxis.tick_top()
+    axes.set_xticks(range(len(column_names)), map(literal, column_names), rotation=40, ha="left", rotation_mode="anchor")
+    axes.set_yticks(range(len(row_names)), map(literal, row_names))
+    axes.tick_params(length=0, labelsize=9)
+    axes.spines[:].set_visible(False)
+    return plot

@@ -1,0 +1,156 @@
+"""Find definitions in the installed torch by syntax, and show them with their true line numbers."""
+
+from __future__ import annotations
+
+import ast
+import difflib
+import html
+import importlib.util
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from .errors import FxlabError
+from .paths import PACKAGE
+
+__all__ = ["Listing", "find", "flag_uses"]
+
+Folder = str | os.PathLike[str] | None
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+
+HOMES = {"compile_wrapper": "_dynamo/eval_frame.py"}
+FLAG_HOME = "fx/_symbolic_trace.py"
+# Up to torch 2.13 the flag is a global; later it is a threading.local behind a getter and a setter.
+FLAG_NAMES = ("_is_fx_tracing_flag", "_is_fx_tracing_tls")
+FLAG_FUNCTIONS = {
+    "is_fx_tracing": "asks",
+    "is_fx_symbolic_tracing": "asks",
+    "_get_is_fx_tracing": "reads",
+    "_set_is_fx_tracing": "writes",
+    "_is_fx_tracing_context": "writes",
+}
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Lines of one file. Displays highlighted in Jupyter, and as numbered text elsewhere."""
+
+    file: str
+    text: str  # the whole file, so that any part of it can be coloured correctly
+    shown: tuple[int, ...]
+    marked: tuple[int, ...] = ()
+
+    def lines_with(self, *needles: str) -> list[int]:
+        lines = self.text.split("\n")
+        return [number for number in self.shown if any(needle in lines[number - 1] for needle in needles)]
+
+    def focus(self, *needles: str, before: int = 1, after: int = 1) -> Listing:
+        """Highlight the lines that hold any of these strings, and fold away those far from them."""
+        marked = self.lines_with(*needles)
+        if not marked:
+            raise FxlabError(f"none of {needles} is in this part of {self.file}")
+        near = {line for number in marked for line in range(number - before, number + after + 1)}
+        return replace(self, shown=tuple(n for n in self.shown if n in near or n == self.shown[0]), marked=tuple(marked))
+
+    def _rows(self, lines: list[str]) -> Iterator[tuple[int | None, str]]:
+        for previous, number in zip((self.shown[0] - 1, *self.shown), self.shown, strict=False):
+            if number > previous + 1:
+                yield None, "..."
+            yield number, lines[number - 1]
+
+    def __repr__(self) -> str:
+        rows = [f"{number or '':>5} {line}" for number, line in self._rows(self.text.split("\n"))]
+        return "\n".join([self.file, *rows])
+
+    def _repr_html_(self) -> str:
+        from pygments import highlight
+        from pygments.formatters import HtmlFormatter
+        from pygments.lexers import PythonLexer
+
+        coloured = highlight(self.text, PythonLexer(stripnl=False), HtmlFormatter(nowrap=True, noclasses=True))
+        first = self.text.split("\n")[self.shown[0] - 1]
+        indent = first[: len(first) - len(first.lstrip())]
+        rows = [
+            f'<span style="display:block;{"background:#fff2b3" if number in self.marked else ""}">'
+            f'<span style="color:#666;user-select:none">{number or "":>5}  </span>{line.removeprefix(indent)}</span>'
+            for number, line in self._rows(coloured.split("\n"))
+        ]
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><code>{html.escape(self.file)}</code>'
+            '<pre style="background:#f8f8f8;color:#222;padding:.5em 0;overflow-x:auto;white-space:pre">'
+            f"{''.join(rows)}</pre></div>"
+        )
+
+
+def find(name: str, file: str | None = None, folder: Folder = None) -> Listing:
+    """A function or class, such as "Tracer.trace". `file` is relative to `folder`, by default this torch."""
+    file = file or HOMES.get(name, FLAG_HOME)
+    root = _torch_folder(folder)
+    try:
+        text = (root / file).read_text(encoding="utf-8")
+    except OSError as error:
+        raise FxlabError(f"cannot read {root.name}/{file}: {error.strerror}") from error
+    found = dict(_definitions(ast.parse(text)))
+    matches = [name] if name in found else [qualname for qualname in found if qualname.endswith(f".{name}")]
+    if len(matches) != 1:
+        close = matches or difflib.get_close_matches(name, found)
+        hint = f"; did you mean {' or '.join(close)}?" if close else ""
+        raise FxlabError(f"{root.name}/{file} has {'several' if matches else 'no'} {name}{hint}")
+    node = found[matches[0]]
+    return Listing(f"{root.name}/{file}", text, tuple(range(node.lineno, (node.end_lineno or node.lineno) + 1)))
+
+
+def own_file(file: str) -> Listing:
+    """A whole file of fxlab itself."""
+    text = (PACKAGE / file).read_text(encoding="utf-8")
+    return Listing(f"fxlab/{file}", text, tuple(range(1, text.count("\n") + 1)))
+
+
+def flag_uses(folder: Folder = None) -> list[dict[str, Any]]:
+    """Every place in torch that reads or writes the FX flag, or asks one of its two public questions."""
+    root, uses = _torch_folder(folder), []
+    for path in sorted(root.rglob("*.py")):
+        text = path.read_text(encoding="utf-8", errors="replace")
+        if "is_fx_" not in text:
+            continue
+        tree = ast.parse(text)
+        scopes = list(_definitions(tree))
+        for node, role in _flag_roles(tree):
+            inside = [name for name, scope in scopes if scope.lineno <= node.lineno <= (scope.end_lineno or 0)]
+            where = {"file": path.relative_to(root).as_posix(), "line": node.lineno}
+            function = ".".join(inside[-1].split(".")[-2:]) if inside else "(module)"
+            uses.append({"role": role, **where, "function": function, "code": text.split("\n")[node.lineno - 1].strip()})
+    return sorted(uses, key=lambda use: (["writes", "reads", "asks"].index(use["role"]), use["file"], use["line"]))
+
+
+def _flag_roles(tree: ast.AST) -> Iterator[tuple[ast.expr, str]]:
+    written = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and _name(node.func) in FLAG_FUNCTIONS:
+            yield node, FLAG_FUNCTIONS[_name(node.func)]
+        elif isinstance(node, (ast.Name, ast.Attribute)) and _name(node) in FLAG_NAMES:
+            yield node, "writes" if isinstance(node.ctx, ast.Store) or id(node) in written else "reads"
+
+
+def _name(node: ast.expr) -> str:
+    return node.id if isinstance(node, ast.Name) else getattr(node, "attr", "")
+
+
+def _definitions(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, Definition]]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, Definition):
+            yield prefix + child.name, child
+            yield from _definitions(child, f"{prefix}{child.name}.")
+        else:
+            yield from _definitions(child, prefix)
+
+
+def _torch_folder(folder: Folder) -> Path:
+    if folder is not None:
+        return Path(folder)
+    spec = importlib.util.find_spec("torch")  # finds it without the seconds that importing takes
+    if spec is None or spec.origin is None:
+        raise FxlabError("torch is not installed in this Python")
+    return Path(spec.origin).parent
