@@ -19,7 +19,9 @@ INTERRUPTED = 130
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="fxlab", description="Why torch.compile breaks under threads, and a fix.")
+    parser = argparse.ArgumentParser(
+        prog="fxlab", description="Why torch.compile breaks under threads, and a fix."
+    )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -27,8 +29,12 @@ def _parser() -> argparse.ArgumentParser:
 
     def interpreter(sub: argparse.ArgumentParser, **several: Any) -> None:
         choice = sub.add_mutually_exclusive_group()
-        choice.add_argument("--torch", metavar="V", help="build and use an environment with this torch", **several)
-        choice.add_argument("--python", metavar="PATH", help="use this interpreter, which needs only torch", **several)
+        choice.add_argument(
+            "--torch", metavar="V", help="build and use an environment with this torch", **several
+        )
+        choice.add_argument(
+            "--python", metavar="PATH", help="use this interpreter, which needs only torch", **several
+        )
 
     def effort(sub: argparse.ArgumentParser) -> None:
         sub.add_argument("--profile", choices=("quick", "full"), default="quick")
@@ -36,14 +42,18 @@ def _parser() -> argparse.ArgumentParser:
 
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
     report = command("report", "run the notebooks and write an HTML report")
-    report.add_argument("notebooks", nargs="*", metavar="NOTEBOOK", help="a name, its number, or a file; default: all")
+    report.add_argument(
+        "notebooks", nargs="*", metavar="NOTEBOOK", help="a name, its number, or a file; default: all"
+    )
     report.add_argument("-o", "--output", type=Path, default=Path("reports"), metavar="DIR")
     report.add_argument("--single-file", action="store_true", help="put everything in DIR/index.html")
     effort(report)
     interpreter(report)
 
     lab = command("lab", "open the notebooks in JupyterLab; other options go to JupyterLab")
-    lab.add_argument("folder", nargs="?", type=Path, metavar="DIR", help="copy them here first, never overwriting")
+    lab.add_argument(
+        "folder", nargs="?", type=Path, metavar="DIR", help="copy them here first, never overwriting"
+    )
 
     matrix = command("matrix", "force each hazard under each remedy")
     matrix.add_argument("--hazard", metavar="ID", help="default: all", **several)
@@ -68,7 +78,9 @@ def _parser() -> argparse.ArgumentParser:
     run = command("exec", "run a script, unedited, under the guard")
     run.usage = "fxlab exec [--watch] [--record FILE] [--no-guard] (SCRIPT | -m MODULE) [ARG ...]"
     run.add_argument("--watch", action="store_true", help="name the culprit when a thread fails")
-    run.add_argument("--record", type=Path, metavar="FILE", help="implies --watch; default: fxlab-watch-PID.json")
+    run.add_argument(
+        "--record", type=Path, metavar="FILE", help="implies --watch; default: fxlab-watch-PID.json"
+    )
     run.add_argument("--no-guard", action="store_true")
     run.add_argument("-m", dest="is_module", action="store_true", help="the target is a module")
     run.add_argument("target", nargs=argparse.REMAINDER, help="the script or module, then its own arguments")
@@ -86,7 +98,9 @@ def main(argv: list[str] | None = None) -> int:
         if options.command == "exec":
             return _exec(options)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as for Ctrl-C
-        return {"report": _report, "lab": _lab, "matrix": _matrix, "bench": _bench, "triage": _triage}[options.command](options)
+        return {"report": _report, "lab": _lab, "matrix": _matrix, "bench": _bench, "triage": _triage}[
+            options.command
+        ](options)
     except FxlabError as error:
         print(f"fxlab: {error}", file=sys.stderr)
         return 2
@@ -99,7 +113,10 @@ def main(argv: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except ModuleNotFoundError as error:
-        print(f"fxlab: `{options.command}` needs {error.name}; install fxlab with its dependencies", file=sys.stderr)
+        print(
+            f"fxlab: `{options.command}` needs {error.name}; install fxlab with its dependencies",
+            file=sys.stderr,
+        )
         return 2
 
 
@@ -110,7 +127,9 @@ def _exec(options: argparse.Namespace) -> int:
     if not words:
         raise FxlabError("exec needs a script, or -m and a module")
     record = options.record or (Path(f"fxlab-watch-{os.getpid()}.json") if options.watch else None)
-    return launch(words[0], words[1:], is_module=options.is_module, guarded=not options.no_guard, record=record)
+    return launch(
+        words[0], words[1:], is_module=options.is_module, guarded=not options.no_guard, record=record
+    )
 
 
 def _triage(options: argparse.Namespace) -> int:
@@ -146,7 +165,16 @@ def _bench(options: argparse.Namespace) -> int:
 
     given = {name: getattr(options, name) for name in ("workload", "device", "profile", "torch", "python")}
     results = bench(options.remedy, progress=True, **given)
-    columns = ("remedy", "outcome", "ktok_s", "warm_up_seconds", "compiles", "eager_calls", "survivors", "detail")
+    columns = (
+        "remedy",
+        "outcome",
+        "ktok_s",
+        "warm_up_seconds",
+        "compiles",
+        "eager_calls",
+        "survivors",
+        "detail",
+    )
     return _show(results, options, columns)
 
 

@@ -7,7 +7,9 @@ from typing import Any
 
 from .paths import PACKAGE
 
-_LIBRARY_ROOT = re.compile(r"(?<![\w/.~])~?/[^\s\"'<>\x1b]*?/(?:(?:site|dist)-packages|lib/python3\.\d+(?!\d|/\w+-packages))/")
+_LIBRARY_ROOT = re.compile(
+    r"(?<![\w/.~])~?/[^\s\"'<>\x1b]*?/(?:(?:site|dist)-packages|lib/python3\.\d+(?!\d|/\w+-packages))/"
+)
 _PACKAGE_LINK = re.compile(r"/[^\s\"'<>\x1b]*/fxlab-\w+/path/")
 _ANY_HOME = re.compile(r"(?<![\w/.])/(?:home|Users)/[^/\s\"'<>]+")
 

@@ -37,7 +37,9 @@ class Result(dict[str, Any]):
         return f"Result({', '.join(f'{key}={value!r}' for key, value in self.scalars().items())})"
 
     def _repr_html_(self) -> str:
-        subject = " under ".join(str(self[key]) for key in ("hazard", "workload", "study", "remedy") if key in self)
+        subject = " under ".join(
+            str(self[key]) for key in ("hazard", "workload", "study", "remedy") if key in self
+        )
         parts = [
             f"<p><b>{html.escape(str(self.get('outcome', self.get('verdict'))))}</b> &middot; "
             f"{html.escape(subject)} &middot; torch {html.escape(str(self.get('torch')))}<br>"
@@ -94,6 +96,9 @@ class Results(list[Result]):
         chosen = [r for r in self if all(r.get(key) in values for key, values in accepted.items())]
         return Results(chosen, environment=self.environment, header=self.header, recorded=self.recorded)
 
+    def outcomes(self) -> set[str]:
+        return {result.outcome for result in self}
+
     def frame(self) -> pandas.DataFrame:
         import pandas
 
@@ -121,7 +126,9 @@ class Results(list[Result]):
 
     def _repr_html_(self) -> str:
         table = self.frame().to_html(index=False, na_rep="", border=0)
-        return f'<div class="tex2jax_ignore mathjax_ignore">{table}<p>{html.escape(self.provenance)}</p></div>'
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore">{table}<p>{html.escape(self.provenance)}</p></div>'
+        )
 
 
 def _inert(value: object) -> object:
@@ -140,7 +147,9 @@ def load(path: str | os.PathLike[str]) -> Results:
     if not isinstance(document, dict) or type(document.get("format")) is not int or document["format"] < 1:
         raise FxlabError(f'{path} is not an fxlab results file: it has no "format" number')
     if (version := document.pop("format")) > FORMAT:
-        raise FxlabError(f"{path} is in format {version}, newer than this fxlab reads ({FORMAT}); upgrade fxlab")
+        raise FxlabError(
+            f"{path} is in format {version}, newer than this fxlab reads ({FORMAT}); upgrade fxlab"
+        )
     results, environment = document.pop("results", None), document.pop("environment", None)
     if not isinstance(results, list) or not all(isinstance(result, dict) for result in results):
         raise FxlabError(f'{path} is damaged: "results" must be a list of objects')

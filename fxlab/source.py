@@ -46,13 +46,16 @@ class Listing:
         lines = self.text.split("\n")
         return [number for number in self.shown if any(needle in lines[number - 1] for needle in needles)]
 
-    def focus(self, *needles: str, before: int = 1, after: int = 1) -> Listing:
-        """Highlight the lines that hold any of these strings, and fold away those far from them."""
-        marked = self.lines_with(*needles)
+    def focus(self, *needles: str | int, before: int = 1, after: int = 1) -> Listing:
+        """Highlight these lines, or those that hold these strings, and fold away the lines far from them."""
+        marked = self.lines_with(*(n for n in needles if isinstance(n, str)))
+        marked += [n for n in self.shown if n in needles]
         if not marked:
             raise FxlabError(f"none of {needles} is in this part of {self.file}")
         near = {line for number in marked for line in range(number - before, number + after + 1)}
-        return replace(self, shown=tuple(n for n in self.shown if n in near or n == self.shown[0]), marked=tuple(marked))
+        return replace(
+            self, shown=tuple(n for n in self.shown if n in near or n == self.shown[0]), marked=tuple(marked)
+        )
 
     def _rows(self, lines: list[str]) -> Iterator[tuple[int | None, str]]:
         for previous, number in zip((self.shown[0] - 1, *self.shown), self.shown, strict=False):
@@ -69,12 +72,15 @@ class Listing:
         from pygments.formatters import HtmlFormatter
         from pygments.lexers import PythonLexer
 
-        coloured = highlight(self.text, PythonLexer(stripnl=False), HtmlFormatter(nowrap=True, noclasses=True))
+        coloured = highlight(
+            self.text, PythonLexer(stripnl=False), HtmlFormatter(nowrap=True, noclasses=True)
+        )
         first = self.text.split("\n")[self.shown[0] - 1]
         indent = first[: len(first) - len(first.lstrip())]
         rows = [
             f'<span style="display:block;{"background:#fff2b3" if number in self.marked else ""}">'
-            f'<span style="color:#666;user-select:none">{number or "":>5}  </span>{line.removeprefix(indent)}</span>'
+            f'<span style="color:#666;user-select:none">{number or "":>5}  </span>'
+            f"{line.removeprefix(indent)}</span>"
             for number, line in self._rows(coloured.split("\n"))
         ]
         return (
@@ -99,13 +105,20 @@ def find(name: str, file: str | None = None, folder: Folder = None) -> Listing:
         hint = f"; did you mean {' or '.join(close)}?" if close else ""
         raise FxlabError(f"{root.name}/{file} has {'several' if matches else 'no'} {name}{hint}")
     node = found[matches[0]]
-    return Listing(f"{root.name}/{file}", text, tuple(range(node.lineno, (node.end_lineno or node.lineno) + 1)))
+    return Listing(
+        f"{root.name}/{file}", text, tuple(range(node.lineno, (node.end_lineno or node.lineno) + 1))
+    )
 
 
 def own_file(file: str) -> Listing:
     """A whole file of fxlab itself."""
     text = (PACKAGE / file).read_text(encoding="utf-8")
     return Listing(f"fxlab/{file}", text, tuple(range(1, text.count("\n") + 1)))
+
+
+def summary_of(file: str) -> str:
+    """The first line of the docstring of one of fxlab's files."""
+    return (ast.get_docstring(ast.parse(own_file(file).text)) or "").partition("\n")[0]
 
 
 def flag_uses(folder: Folder = None) -> list[dict[str, Any]]:
@@ -118,15 +131,30 @@ def flag_uses(folder: Folder = None) -> list[dict[str, Any]]:
         tree = ast.parse(text)
         scopes = list(_definitions(tree))
         for node, role in _flag_roles(tree):
-            inside = [name for name, scope in scopes if scope.lineno <= node.lineno <= (scope.end_lineno or 0)]
+            inside = [
+                name for name, scope in scopes if scope.lineno <= node.lineno <= (scope.end_lineno or 0)
+            ]
             where = {"file": path.relative_to(root).as_posix(), "line": node.lineno}
             function = ".".join(inside[-1].split(".")[-2:]) if inside else "(module)"
-            uses.append({"role": role, **where, "function": function, "code": text.split("\n")[node.lineno - 1].strip()})
-    return sorted(uses, key=lambda use: (["writes", "reads", "asks"].index(use["role"]), use["file"], use["line"]))
+            uses.append(
+                {
+                    "role": role,
+                    **where,
+                    "function": function,
+                    "code": text.split("\n")[node.lineno - 1].strip(),
+                }
+            )
+    return sorted(
+        uses, key=lambda use: (["writes", "reads", "asks"].index(use["role"]), use["file"], use["line"])
+    )
 
 
 def _flag_roles(tree: ast.AST) -> Iterator[tuple[ast.expr, str]]:
-    written = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    written = {
+        id(node.value)
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    }
     for node in ast.walk(tree):
         if isinstance(node, ast.Call) and _name(node.func) in FLAG_FUNCTIONS:
             yield node, FLAG_FUNCTIONS[_name(node.func)]

@@ -15,7 +15,9 @@ QUERIES_AT_A_TIME = 128
 
 class FlexWithBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, flex: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, mask: DraftMask) -> Tensor:
+    def forward(
+        ctx: Any, flex: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, mask: DraftMask
+    ) -> Tensor:
         out = flex(q.detach(), k.detach(), v.detach(), mask)
         ctx.save_for_backward(q, k, v, out)
         ctx.mask = mask
@@ -45,7 +47,9 @@ class FlexWithBackward(torch.autograd.Function):
                 dim=1,
             )
             # Query heads that share a key head are stacked, so their gradients add up in one product.
-            queries, d_rows, sums = (t[:, rows].reshape(kv_heads, -1, t.shape[-1]) for t in (q, d_out[0], row_sums))
+            queries, d_rows, sums = (
+                t[:, rows].reshape(kv_heads, -1, t.shape[-1]) for t in (q, d_out[0], row_sums)
+            )
             queries = queries * scale
             scores = queries @ keys.mT
             scores.view(len(q), len(anchors), -1)[..., seen_by_all:].masked_fill_(hidden, -torch.inf)

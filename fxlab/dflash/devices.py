@@ -18,7 +18,9 @@ class Plan(NamedTuple):
 def resolve(device: str, gpus: int) -> str:
     require_choice("device", device, DEVICES)
     if device == "cuda" and not gpus:
-        raise FxlabError("device 'cuda' was asked for, but this torch sees no GPU; use device 'cpu' or 'auto'")
+        raise FxlabError(
+            "device 'cuda' was asked for, but this torch sees no GPU; use device 'cpu' or 'auto'"
+        )
     return device if device != "auto" else "cuda" if gpus else "cpu"
 
 

@@ -29,7 +29,9 @@ def inputs(settings: Settings, length: int, device: str = "cpu") -> tuple[Any, .
     anchors = sample_anchors(length, settings.anchors, settings.block, generator)
     queries, dtype = settings.tokens_per_batch, torch.float32 if device == "cpu" else torch.bfloat16
     shapes = [(settings.heads, queries), *[(settings.kv_heads, length + queries)] * 2]
-    q, k, v = (torch.randn(1, *shape, settings.head_dim, generator=generator).to(device, dtype) for shape in shapes)
+    q, k, v = (
+        torch.randn(1, *shape, settings.head_dim, generator=generator).to(device, dtype) for shape in shapes
+    )
     return q, k, v, draft_mask(anchors.to(device), length, settings.block)
 
 
@@ -37,7 +39,9 @@ def dense_attention(q: Any, k: Any, v: Any, mask: Any) -> Any:
     return scaled_dot_product_attention(q, k, v, attn_mask=mask.dense(), enable_gqa=True)
 
 
-def precompile(settings: Settings, attention: Attention, devices: list[str], lengths: tuple[int, ...]) -> None:
+def precompile(
+    settings: Settings, attention: Attention, devices: list[str], lengths: tuple[int, ...]
+) -> None:
     for worker, device in enumerate(devices):
         attention.enter_thread(worker)
         for length in lengths:
@@ -45,7 +49,12 @@ def precompile(settings: Settings, attention: Attention, devices: list[str], len
 
 
 def attend_freely(
-    settings: Settings, attention: Attention, batches: list[Any], worker: int, lap: Lap, meet: Callable[[], object]
+    settings: Settings,
+    attention: Attention,
+    batches: list[Any],
+    worker: int,
+    lap: Lap,
+    meet: Callable[[], object],
 ) -> None:
     """Go through the lengths once, compiling; wait for the others; then go round them until time is up."""
 
@@ -76,7 +85,9 @@ def attend_freely(
 
 
 def run(settings: Settings, attention: Attention, plan: Plan) -> dict[str, Any]:
-    batches = {device: [inputs(settings, n, device) for n in settings.lengths] for device in set(plan.drafters)}
+    batches = {
+        device: [inputs(settings, n, device) for n in settings.lengths] for device in set(plan.drafters)
+    }
     crew = Crew(1 if settings.serial else settings.workers)
     laps = [Lap(device) for device in plan.drafters[: crew.size]]
     gate = _Gate(crew)

@@ -43,7 +43,9 @@ class Lap:
     def count_batch(self) -> None:
         self.batch_ends.append(self.now())
 
-    def time_slices(self, settings: Settings, meet: Callable[[], object], work_until: Callable[[float], None]) -> None:
+    def time_slices(
+        self, settings: Settings, meet: Callable[[], object], work_until: Callable[[float], None]
+    ) -> None:
         """Steady state: from when every drafter has met every length, in slices that all start together."""
         meet()
         self.warm_at = self.now()
@@ -72,7 +74,10 @@ def _wait_for_turn(index: int) -> None:
 def measure(settings: Settings, laps: list[Lap], deaths: dict[str, str]) -> dict[str, Any]:
     """A run with a death has no figure: its survivors' speed would pass for the remedy's."""
     rates = [
-        sum(batches for *_, batches in parts) * settings.tokens_per_batch / max(b - a for a, b, _ in parts) / 1000
+        sum(batches for *_, batches in parts)
+        * settings.tokens_per_batch
+        / max(b - a for a, b, _ in parts)
+        / 1000
         for parts in zip(*(lap.slices for lap in laps), strict=not deaths)
         if not deaths
     ]

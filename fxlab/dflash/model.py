@@ -49,7 +49,9 @@ class Layer(nn.Module):
     def _heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.head_dim)).transpose(0, 1).contiguous()[None]
 
-    def forward(self, x: Tensor, context: Tensor, cos: Tensor, sin: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+    def forward(
+        self, x: Tensor, context: Tensor, cos: Tensor, sin: Tensor, attend: Callable[..., Tensor]
+    ) -> Tensor:
         normed = self.attention_norm(x)
         both = torch.cat([context.to(normed.dtype), normed])
         q = rotate(self.query_norm(self._heads(self.query(normed))), cos[len(context) :], sin[len(context) :])
@@ -102,7 +104,9 @@ class Drafter(nn.Module):
         labels = tokens[positions]
         x = self.embedding(torch.where(slot == 0, labels, MASK_TOKEN))
         context = self.context(hidden)
-        cos, sin = rotation(torch.cat([torch.arange(len(tokens), device=tokens.device), positions]), self.head_dim)
+        cos, sin = rotation(
+            torch.cat([torch.arange(len(tokens), device=tokens.device), positions]), self.head_dim
+        )
 
         def masked(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return attend(q, k, v, mask)

@@ -33,7 +33,12 @@ from .training import Replica, seeded_models
 def run(settings: Settings) -> dict[str, Any]:
     folder = Path(os.environ["FXLAB_SCRATCH"])
     torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={settings.workers}"]
-    one_machine = ["--nnodes=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    one_machine = [
+        "--nnodes=1",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
     ranks = ["-m", __name__, json.dumps(dataclasses.asdict(settings))]
     environment = {"GLOO_SOCKET_IFNAME": "lo", **os.environ} if sys.platform == "linux" else None
     # The runner's timeout ends this wait.
@@ -51,7 +56,11 @@ def run(settings: Settings) -> dict[str, Any]:
         }
     totals = {key: sum(report["counts"][key] for report in reports) for key in reports[0]["counts"]}
     events = sorted((event for report in reports for event in report["events"]), key=lambda event: event["t"])
-    return {**measure(settings, [Lap(**report["lap"]) for report in reports], {}), **totals, "timeline": events}
+    return {
+        **measure(settings, [Lap(**report["lap"]) for report in reports], {}),
+        **totals,
+        "timeline": events,
+    }
 
 
 def _work(settings: Settings, rank: int) -> dict[str, Any]:
@@ -61,7 +70,9 @@ def _work(settings: Settings, rank: int) -> dict[str, Any]:
     own_gpu = device != "cpu" and len(set(plan.drafters)) == settings.workers  # NCCL refuses to share one
     if device != "cpu":
         torch.cuda.set_device(device)
-    distributed.init_process_group("cpu:gloo,cuda:nccl" if own_gpu else "gloo", timeout=timedelta(seconds=WAIT_SECONDS))
+    distributed.init_process_group(
+        "cpu:gloo,cuda:nccl" if own_gpu else "gloo", timeout=timedelta(seconds=WAIT_SECONDS)
+    )
 
     def anyone(says: bool) -> bool:
         votes = torch.tensor([int(says)])
@@ -89,7 +100,11 @@ def _work(settings: Settings, rank: int) -> dict[str, Any]:
         replica.train(lap, feed, backward, anyone)
         feed.close()
     distributed.destroy_process_group()
-    return {"lap": dataclasses.asdict(lap), "counts": attention.counts(), "events": list(timeline.current.events)}
+    return {
+        "lap": dataclasses.asdict(lap),
+        "counts": attention.counts(),
+        "events": list(timeline.current.events),
+    }
 
 
 def _rank_main(encoded: str) -> None:

@@ -49,7 +49,9 @@ class Settings:
                 raise FxlabError(f"{name} must be a number of at least 0, not {value!r}")
         if not self.lengths or min(self.lengths) < self.anchors + self.block:
             raise FxlabError(f"each of lengths must be at least anchors + block, not {self.lengths!r}")
-        if self.forced and (self.workload != "attention" or self.serial or min(self.workers, len(self.lengths)) < 2):
+        if self.forced and (
+            self.workload != "attention" or self.serial or min(self.workers, len(self.lengths)) < 2
+        ):
             raise FxlabError("forced needs the attention workload, two threads and two lengths")
 
     @property
@@ -63,5 +65,11 @@ SIZES: dict[tuple[str, str], dict[str, object]] = {
     ("cpu", "attention"): {"lengths": (1536, 1792, 2048), "anchors": 64, "kv_heads": 4},
     ("cpu", "train"): {},
     ("cuda", "attention"): {"lengths": (9216, 10240, 12288), "anchors": 512, "heads": 16, "kv_heads": 4},
-    ("cuda", "train"): {"lengths": (2048, 3072, 4096), "anchors": 512, "heads": 16, "kv_heads": 4, "layers": 5},
+    ("cuda", "train"): {
+        "lengths": (2048, 3072, 4096),
+        "anchors": 512,
+        "heads": 16,
+        "kv_heads": 4,
+        "layers": 5,
+    },
 }

@@ -54,10 +54,14 @@ class Replica:
         mean = gradients[0].to(self.device) / len(gradients)
         for gradient in gradients[1:]:
             mean.add_(gradient.to(self.device), alpha=1 / len(gradients))
-        for parameter, part in zip(self.parameters, mean.split([p.numel() for p in self.parameters]), strict=True):
+        for parameter, part in zip(
+            self.parameters, mean.split([p.numel() for p in self.parameters]), strict=True
+        ):
             parameter.grad = part.view_as(parameter)
 
-    def train(self, lap: Lap, feed: Feed, backward: Callable[[int], None], anyone: Callable[[bool], bool]) -> None:
+    def train(
+        self, lap: Lap, feed: Feed, backward: Callable[[int], None], anyone: Callable[[bool], bool]
+    ) -> None:
         """backward(step) leaves the averaged gradients in place; anyone(x) meets the others, and votes."""
         steps = itertools.count()
 
@@ -66,7 +70,7 @@ class Replica:
                 backward(step)
                 self.optimiser.step()
                 lap.count_batch()
-                
+
         def work_until(deadline: float) -> None:
             take_steps(len(self.settings.lengths))  # whole rounds, so that every remedy does the same mix
             while not anyone(lap.now() >= deadline):
@@ -79,7 +83,9 @@ class Replica:
         lap.time_slices(self.settings, lambda: anyone(False), work_until)
 
 
-def precompile(settings: Settings, attention: Attention, devices: list[str], lengths: tuple[int, ...]) -> None:
+def precompile(
+    settings: Settings, attention: Attention, devices: list[str], lengths: tuple[int, ...]
+) -> None:
     target, model = seeded_models(settings)
     feed = Feed(settings, target, devices[:1], [])
     for worker, device in enumerate(devices):

@@ -14,7 +14,9 @@ from .process_setup import configure_process
 from .settings import Settings
 
 
-def perform(settings: Settings, remedy: str | bytes, folder: str, fill_cache: tuple[int, ...] = ()) -> dict[str, Any]:
+def perform(
+    settings: Settings, remedy: str | bytes, folder: str, fill_cache: tuple[int, ...] = ()
+) -> dict[str, Any]:
     """With `fill_cache`, only compile those lengths into the cache in `folder`, on this one thread."""
     configure_process(settings, folder)
     if remedy == "processes":
@@ -25,7 +27,9 @@ def perform(settings: Settings, remedy: str | bytes, folder: str, fill_cache: tu
     attention = Attention(settings, chosen)
     plan = devices.plan(settings.device, torch.cuda.device_count(), settings.workers)
     workload = training if settings.workload == "train" else forward_only
-    early = settings.lengths if settings.precompile else settings.lengths[:1] if chosen.warm == "process" else ()
+    early = (
+        settings.lengths if settings.precompile else settings.lengths[:1] if chosen.warm == "process" else ()
+    )
     if fill_cache or early:
         workload.precompile(settings, attention, plan.drafters, fill_cache or early)
     if fill_cache:

@@ -10,13 +10,16 @@ from ..errors import FxlabError
 from ..results import Result, Results
 
 
-def collect(pending: Iterable[Result], total: int, environment: dict[str, Any], kind: str, progress: bool) -> Results:
+def collect(
+    pending: Iterable[Result], total: int, environment: dict[str, Any], kind: str, progress: bool
+) -> Results:
     results = Results(environment=environment, header={"kind": kind, "command": f"fxlab.{kind}()"})
     try:
         for result in pending:
             results.append(result)
             if progress:
-                subject = f"{result.get('hazard') or result.get('workload')} under {result.get('arm', result.remedy)}"
+                what = result.get("hazard") or result.workload
+                subject = f"{what} under {result.get('arm', result.remedy)}"
                 print(f"[{len(results)}/{total}] {subject}: {result.outcome}", file=sys.stderr, flush=True)
     except KeyboardInterrupt:
         results.header["interrupted"] = True
@@ -26,7 +29,13 @@ def collect(pending: Iterable[Result], total: int, environment: dict[str, Any], 
 
 def as_list(what: str, value: Any, default: Iterable[Any]) -> list[Any]:
     """One item, several, or None for the default."""
-    items = list(default if value is None else value if isinstance(value, Iterable) and not isinstance(value, str) else [value])
+    items = list(
+        default
+        if value is None
+        else value
+        if isinstance(value, Iterable) and not isinstance(value, str)
+        else [value]
+    )
     if not items:
         raise FxlabError(f"no {what} given")
     return items

@@ -57,11 +57,22 @@ def _environment(version: str) -> Path:
         _wait_for(lock.fileno(), version)
         if not (complete.exists() and python.exists()):
             print(f"fxlab: building an environment for torch {version} in {folder}", file=sys.stderr)
-            print("fxlab: this happens once, and takes several gigabytes of download and disk", file=sys.stderr)
+            print(
+                "fxlab: this happens once, and takes several gigabytes of download and disk", file=sys.stderr
+            )
             try:
                 shutil.rmtree(folder, ignore_errors=True)
                 _uv(version, "venv", "--python", sys.executable, str(folder))
-                _uv(version, "pip", "install", "--compile-bytecode", "--python", str(python), f"torch=={version}", "numpy")
+                _uv(
+                    version,
+                    "pip",
+                    "install",
+                    "--compile-bytecode",
+                    "--python",
+                    str(python),
+                    f"torch=={version}",
+                    "numpy",
+                )
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
@@ -82,7 +93,9 @@ def _wait_for(lock: int, version: str) -> None:
 def _uv(version: str, *arguments: str) -> None:
     uv = shutil.which("uv", path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]))
     if uv is None:
-        raise FxlabError("another torch version needs uv (pip install uv); or name an interpreter with --python")
+        raise FxlabError(
+            "another torch version needs uv (pip install uv); or name an interpreter with --python"
+        )
     try:
         done = subprocess.run([uv, *arguments], capture_output=True, text=True, timeout=BUILD_SECONDS)
     except subprocess.TimeoutExpired as error:

@@ -37,7 +37,14 @@ class Worker:
         self.scratch = Path(tempfile.mkdtemp(prefix="fxlab-"))
         with tempfile.TemporaryFile() as log:
             self._process = subprocess.Popen(
-                [python, "-P", "-m", "fxlab.experiment.worker", str(self.scratch), "preload" if preload else "bare"],
+                [
+                    python,
+                    "-P",
+                    "-m",
+                    "fxlab.experiment.worker",
+                    str(self.scratch),
+                    "preload" if preload else "bare",
+                ],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -52,7 +59,9 @@ class Worker:
                     log.seek(0)
                     said = log.read().decode(errors="replace").strip().splitlines()
                     cause = said[-1] if said else "it gave no answer"
-                    raise FxlabError(f"{python} cannot run experiments, which need Python 3.11+ and torch: {cause}")
+                    raise FxlabError(
+                        f"{python} cannot run experiments, which need Python 3.11+ and torch: {cause}"
+                    )
             except BaseException:
                 self._process.kill()
                 self.close()
@@ -107,7 +116,9 @@ class Job:
         return (self.folder / "status").exists() or not self._worker.alive
 
     def succeeded(self) -> bool:
-        return self._read("status") == "0" and "outcome" not in json.loads(self._read("answer") or '{"outcome": 0}')
+        return self._read("status") == "0" and "outcome" not in json.loads(
+            self._read("answer") or '{"outcome": 0}'
+        )
 
     def wait(self, signal_file: str = "status") -> None:
         """Until the job writes that file, or ends. If it takes too long it is stopped, as a hang."""

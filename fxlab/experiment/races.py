@@ -64,7 +64,9 @@ def matrix(
     progress: bool = False,
 ) -> Results:
     """Run every hazard under every remedy (by default, all of each). Ctrl-C returns what has finished."""
-    pairs = list(itertools.product(as_list("hazard", hazards, HAZARDS), as_list("remedy", remedies, REMEDIES)))
+    pairs = list(
+        itertools.product(as_list("hazard", hazards, HAZARDS), as_list("remedy", remedies, REMEDIES))
+    )
     for pair in pairs:
         _validate(*pair)
     require_count("repeat", repeat)
@@ -87,13 +89,22 @@ def _validate(hazard: str, remedy: RemedyLike) -> None:
         require_choice("remedy", remedy, REMEDIES)
 
 
+def takes_functions(runner: Runner) -> bool:
+    """A pickled function holds bytecode, which differs between Python's minor versions."""
+    return tuple(runner.environment["python"].split(".")[:2]) == platform.python_version_tuple()[:2]
+
+
 def _pickled(remedy: Callable[[], object], runner: Runner) -> bytes:
     import cloudpickle
 
-    theirs = runner.environment["python"]
-    if theirs.split(".")[:2] != list(platform.python_version_tuple()[:2]):
-        raise FxlabError(f"a function cannot be sent from Python {platform.python_version()} to Python {theirs}")
+    if not takes_functions(runner):
+        theirs = runner.environment["python"]
+        raise FxlabError(
+            f"a function cannot be sent from Python {platform.python_version()} to Python {theirs}"
+        )
     try:
         return cloudpickle.dumps(remedy)
     except Exception as error:
-        raise FxlabError(f"the remedy cannot be sent to another process ({error}); make its state inside it") from error
+        raise FxlabError(
+            f"the remedy cannot be sent to another process ({error}); make its state inside it"
+        ) from error

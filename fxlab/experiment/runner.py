@@ -61,7 +61,12 @@ class Runner:
         return self.result(answer, time.perf_counter() - start)
 
     def result(self, answer: dict[str, Any], seconds: float) -> Result:
-        defaults = {"torch": self.environment["torch"], "outcome": "ok", "detail": "", "seconds": round(seconds, 3)}
+        defaults = {
+            "torch": self.environment["torch"],
+            "outcome": "ok",
+            "detail": "",
+            "seconds": round(seconds, 3),
+        }
         return Result({**defaults, "tracebacks": {}, "timeline": [], **answer})
 
     def close(self) -> None:

@@ -28,7 +28,9 @@ class Stage:
         self._ran = threading.local()
         self._bystanders: list[threading.Thread] = []
         self._reached = False
-        self._bystander_may_start, self._holder_may_go, self._holder_done = (threading.Event() for _ in range(3))
+        self._bystander_may_start, self._holder_may_go, self._holder_done = (
+            threading.Event() for _ in range(3)
+        )
 
     def compile(self, function: Any, in_backend: Action = lambda: None, **options: Any) -> Any:
         """torch.compile under the remedy. aot_eager traces as Inductor does, and needs no C++ compiler."""
@@ -149,7 +151,9 @@ class Stage:
     def verdict(self) -> dict[str, Any]:
         """The gravest thing that happened. A run that proves nothing is never `ok`."""
         found = {
-            getattr(error, "outcome", "crash"): str(error) if isinstance(error, Verdict) else f"{who}: {summary(error)}"
+            getattr(error, "outcome", "crash"): str(error)
+            if isinstance(error, Verdict)
+            else f"{who}: {summary(error)}"
             for who, error in reversed(self.failures)
         }
         for outcome in ("unavailable", "crash", "invalid", "wrong", "uncompiled"):

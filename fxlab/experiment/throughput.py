@@ -44,7 +44,9 @@ def bench(
     """Measure Ktok/s under each remedy. The remedies take turns, so drift hits them all alike."""
     arms = [{"remedy": remedy} for remedy in as_list("remedy", remedies, DEFAULT_REMEDIES)]
     common = {"workload": workload, "device": device, **settings}
-    return compare(arms, common, profile, torch=torch, python=python, repeat=repeat, timeout=timeout, progress=progress)
+    return compare(
+        arms, common, profile, torch=torch, python=python, repeat=repeat, timeout=timeout, progress=progress
+    )
 
 
 def compare(
@@ -73,14 +75,18 @@ def compare(
         planned.append(_Arm(remedy, given.pop("arm", remedy), make_settings(runner, given)))
         if remedy == "processes" and (given.get("forced") or given.get("serial")):
             raise FxlabError("the remedy 'processes' has no threads to force or to run serially")
-    results = (result for index in range(repeat) for result in _one_repeat(runner, planned, index, timeout, progress))
+    results = (
+        result for index in range(repeat) for result in _one_repeat(runner, planned, index, timeout, progress)
+    )
     return collect(results, len(arms) * repeat, runner.environment, "bench", progress)
 
 
 def require_compiler() -> None:
     compiler = os.environ.get("CXX") or ("g++" if shutil.which("g++") else "clang++")
     if shutil.which(compiler) is None:
-        raise FxlabError(f"Inductor needs a C++ compiler, and {os.environ.get('CXX') or 'g++'} is not on PATH")
+        raise FxlabError(
+            f"Inductor needs a C++ compiler, and {os.environ.get('CXX') or 'g++'} is not on PATH"
+        )
 
 
 def make_settings(runner: Runner, given: dict[str, Any]) -> Settings:
@@ -94,7 +100,9 @@ def make_settings(runner: Runner, given: dict[str, Any]) -> Settings:
 
 def kernel_cache(runner: Runner, settings: Settings) -> str:
     # A kernel cached under one thread count corrupts memory under another.
-    return str(cache() / "inductor" / f"{runner.environment['torch_build']}-threads{settings.intra_op_threads}")
+    return str(
+        cache() / "inductor" / f"{runner.environment['torch_build']}-threads{settings.intra_op_threads}"
+    )
 
 
 class _Arm(NamedTuple):
@@ -103,7 +111,9 @@ class _Arm(NamedTuple):
     settings: Settings
 
 
-def _one_repeat(runner: Runner, arms: list[_Arm], index: int, timeout: float, progress: bool) -> Iterator[Result]:
+def _one_repeat(
+    runner: Runner, arms: list[_Arm], index: int, timeout: float, progress: bool
+) -> Iterator[Result]:
     """Each arm warms up with the machine to itself. Then they take turns, one slice of steady state each."""
     with tempfile.TemporaryDirectory(prefix="fxlab-cache-") as caches, runner.worker() as worker:
         waiting = []
@@ -128,10 +138,14 @@ def _one_repeat(runner: Runner, arms: list[_Arm], index: int, timeout: float, pr
 
 def _start(runner: Runner, worker: Worker, arm: _Arm, empty_folder: str, timeout: float) -> Job:
     settings = arm.settings
-    fill = settings.lengths if settings.cache == "warm" else settings.lengths[:1] if arm.remedy == "warm-cache" else ()
+    # The warm-cache remedy knows only the first length, so it starts from an empty folder.
+    shared = settings.cache != "cold" and arm.remedy != "warm-cache"
+    folder = kernel_cache(runner, settings) if shared else empty_folder
+    fill = (
+        settings.lengths if settings.cache == "warm" else settings.lengths[:1] * (arm.remedy == "warm-cache")
+    )
     if fill:
         settings = dataclasses.replace(settings, cache="warm")
-    folder = kernel_cache(runner, settings) if settings.cache == "kernels" else empty_folder
     arguments = {"settings": settings, "folder": folder}
     if fill:
         filling = Job(worker, TARGET, {**arguments, "remedy": "none", "fill_cache": fill}, timeout)

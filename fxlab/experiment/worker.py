@@ -84,7 +84,11 @@ def _call(folder: Path) -> dict[str, Any]:
         causes = {"MainThread": traceback.format_exc()} if verdict.__cause__ else {}
         return {"outcome": verdict.outcome, "detail": str(verdict), "tracebacks": causes}
     except BaseException as error:
-        return {"outcome": "crash", "detail": summary(error), "tracebacks": {"MainThread": traceback.format_exc()}}
+        return {
+            "outcome": "crash",
+            "detail": summary(error),
+            "tracebacks": {"MainThread": traceback.format_exc()},
+        }
 
 
 def _end(pid: int) -> int:

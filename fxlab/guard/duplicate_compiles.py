@@ -47,7 +47,11 @@ def apply(edits: Edits) -> None:
             backend = _innermost(converter)
             cached = [_Compiled(frame.f_code, entry.backend, entry) for entry in _cache_entries(frame.f_code)]
             for original, made_by, done in inboxes.pop(threading.get_ident(), []) + cached:
-                if original is frame.f_code and made_by == backend and done.guard_manager.check(frame.f_locals):
+                if (
+                    original is frame.f_code
+                    and made_by == backend
+                    and done.guard_manager.check(frame.f_locals)
+                ):
                     once = GuardedCode(done.code, _never_matching(), done.compile_id, done.trace_annotation)
                     return wrap_guarded_code(once)
             result = convert(converter, frame, *args, **kwargs)

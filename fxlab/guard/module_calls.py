@@ -14,7 +14,9 @@ from .edits import Edits, hidden_from_dynamo
 
 def apply(edits: Edits) -> None:
     def scoped(patch_method: Callable[..., None]) -> Callable[..., None]:
-        def patch_for_this_thread(patcher: Any, cls: type, name: str, new_fn: Any, *args: Any, **kw: Any) -> None:
+        def patch_for_this_thread(
+            patcher: Any, cls: type, name: str, new_fn: Any, *args: Any, **kw: Any
+        ) -> None:
             trace = vars(patcher).setdefault("_participants", threading.local())
             trace.joined = True
             patch_method(patcher, cls, name, _dispatcher(trace, new_fn, getattr(cls, name)), *args, **kw)

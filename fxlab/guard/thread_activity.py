@@ -82,7 +82,9 @@ def _only_idles(thread: threading.Thread, frame: FrameType | None) -> bool:
         frame = frame.f_back
     if any(_module(frame).startswith(HOUSEKEEPING) for frame in stack):
         return True
-    if isinstance(thread, threading.Timer):  # its frames are all in threading, but it runs the user's function
+    if isinstance(
+        thread, threading.Timer
+    ):  # its frames are all in threading, but it runs the user's function
         return False
     return all(_module(frame) == "threading" or _can_only_sleep(frame) for frame in stack)
 

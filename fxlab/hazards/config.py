@@ -68,4 +68,6 @@ def config_lost(stage: Stage, copy_context: bool = False) -> None:
 
     config.recompile_limit = 40
     stage.note("sets recompile_limit = 40")
-    stage.alone("bystander", functools.partial(contextvars.copy_context().run, worker) if copy_context else worker)
+    stage.alone(
+        "bystander", functools.partial(contextvars.copy_context().run, worker) if copy_context else worker
+    )

@@ -57,7 +57,9 @@ def trace_vs_module(stage: Stage) -> None:
         stage.note("plain module", "begin")
         got = layer(x)
         stage.note("plain module", "end")
-        stage.check(isinstance(got, torch.Tensor) and torch.equal(got, expected), "the module gave a wrong value")
+        stage.check(
+            isinstance(got, torch.Tensor) and torch.equal(got, expected), "the module gave a wrong value"
+        )
 
     stage.overlap(parked_trace(stage), bystander)
 
@@ -79,7 +81,9 @@ def nested_trace(stage: Stage) -> None:
         fx.symbolic_trace(lambda x: fast(x))
     except Exception as error:
         if INCIDENT_ERROR not in str(error):
-            raise Wrong(f"the safety check is lost: the trace went on, to a {type(error).__name__}") from error
+            raise Wrong(
+                f"the safety check is lost: the trace went on, to a {type(error).__name__}"
+            ) from error
         stage.note("torch refuses, as it should")
     else:
         raise Wrong("the safety check is lost: torch traced a compiled function without a word")

@@ -73,7 +73,9 @@ def _search_first(folder: str) -> None:
 def _run_file(path: str, main: ModuleType, arm: Callable[[], None]) -> None:
     import __future__
 
-    vars(main).update(__file__=path, __cached__=None, __loader__=importlib.machinery.SourceFileLoader("__main__", path))
+    vars(main).update(
+        __file__=path, __cached__=None, __loader__=importlib.machinery.SourceFileLoader("__main__", path)
+    )
     body = compile(Path(path).read_bytes(), path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True).body  # type: ignore[attr-defined]
     split = _end_of_environment_setup(body)
     setup = compile(ast.Module(body[:split], []), path, "exec", dont_inherit=True)

@@ -79,7 +79,7 @@ class Watcher:
             self.save(now=not mine and kind == "compile")
 
     def saw_flag(self, raising: bool) -> None:
-        """A compiled function has just found the FX flag set. Heard here, even an error that is caught counts."""
+        """A compiled function has found the FX flag set. Heard here, even a caught error counts."""
         if any(span.what.startswith("trace") for span in self._spans.get(threading.get_ident(), [])):
             return  # by its own trace: a mistake, but no race
         self._explained.pending = raising

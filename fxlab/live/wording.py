@@ -9,23 +9,31 @@ from traceback import FrameSummary
 from typing import Any
 
 EVENTS_SHOWN = 16
-PLUMBING = (f"{os.sep}torch{os.sep}", f"{os.sep}fxlab{os.sep}live", f"{os.sep}fxlab{os.sep}guard", "contextlib.py")
+PLUMBING = (
+    f"{os.sep}torch{os.sep}",
+    f"{os.sep}fxlab{os.sep}live",
+    f"{os.sep}fxlab{os.sep}guard",
+    "contextlib.py",
+)
 
 
 def headline(failure: dict[str, Any]) -> str:
     happened = f"{failure['thread']} {failure['what']}"
     if failure["culprit"] is None:
         return f"{happened}. No other thread was compiling or tracing at the time."
+    culprit, activity = failure["culprit"], failure["culprit_was_in"]
     if failure["certain"]:
-        return f"{happened}. The culprit is {failure['culprit']}, which held the flag in: {failure['culprit_was_in']}."
-    return f"{happened}. {failure['culprit']} held torch's shared state at the time, in: {failure['culprit_was_in']}."
+        return f"{happened}. The culprit is {culprit}, which held the flag in: {activity}."
+    return f"{happened}. {culprit} held torch's shared state at the time, in: {activity}."
 
 
 def failure(found: dict[str, Any], stack: Sequence[FrameSummary], events: list[dict[str, Any]]) -> str:
     lines = [headline(found)]
     if stack:
         lines.append(f"  Stack of {found['culprit']} (most recent call last):")
-    for plumbing, group in itertools.groupby(stack, lambda frame: any(part in frame.filename for part in PLUMBING)):
+    for plumbing, group in itertools.groupby(
+        stack, lambda frame: any(part in frame.filename for part in PLUMBING)
+    ):
         frames = [f'    File "{frame.filename}", line {frame.lineno}, in {frame.name}' for frame in group]
         if plumbing and len(frames) > 3:
             frames[1:-1] = [f"    ... {len(frames) - 2} more frames ..."]

@@ -18,12 +18,15 @@ STUDY_SECONDS = 900
 
 
 class Experiments:
-    def __init__(self, profile: str, device: str, torch: str | None = None, python: str | None = None) -> None:
+    def __init__(
+        self, profile: str, device: str, torch: str | None = None, python: str | None = None
+    ) -> None:
         self.profile = profile
         self._runner = runner_for(torch, python)
         self.environment = self._runner.environment
         self.torch: str = self.environment["torch"]
         self.device = resolve(device, len(self.environment["gpus"]))
+        self.takes_functions = races.takes_functions(self._runner)
 
     @cached_property
     def torch_folder(self) -> Path:
@@ -43,21 +46,35 @@ class Experiments:
         """An arm is a remedy, or a dict with `remedy`, a label `arm`, and settings of its own."""
         spelt_out = [{"remedy": arm} if isinstance(arm, str) else arm for arm in arms]
         common = {"device": self.device, **settings}
-        return _whole(throughput.compare(spelt_out, common, self.profile, python=self._runner.python, repeat=repeat))
+        return _whole(
+            throughput.compare(spelt_out, common, self.profile, python=self._runner.python, repeat=repeat)
+        )
 
-    def study(self, name: str, **arguments: Any) -> Result:
+    def study(self, name: str, fresh: bool = False, **arguments: Any) -> Result:
         """`name` is a module of fxlab.studies, or `module:function`."""
         target = f"studies.{name}" if ":" in name else f"studies.{name}:perform"
-        found = self._runner.call(target, arguments, timeout=STUDY_SECONDS)
-        given = {key: value for key, value in arguments.items() if isinstance(value, (str, int)) and key != "cache_folder"}
+        found = self._runner.call(target, arguments, timeout=STUDY_SECONDS, fresh=fresh)
+        given = {
+            key: value
+            for key, value in arguments.items()
+            if isinstance(value, (str, int)) and key != "cache_folder"
+        }
         return Result({"study": name.partition(":")[0], **given, **found})
 
     def check_attention(self, rounds: int = 0, **sizes: Any) -> Result:
         throughput.require_compiler()
-        settings = throughput.make_settings(self._runner, {"workload": "attention", "device": self.device, **sizes})
+        settings = throughput.make_settings(
+            self._runner, {"workload": "attention", "device": self.device, **sizes}
+        )
         folder = throughput.kernel_cache(self._runner, settings)
         found = self.study("attention_check", settings=settings, cache_folder=folder, rounds=rounds)
-        return Result({**found, "context": max(settings.lengths), "sizes": dataclasses.asdict(settings) | {"lengths": list(settings.lengths)}})
+        return Result(
+            {
+                **found,
+                "context": max(settings.lengths),
+                "sizes": dataclasses.asdict(settings) | {"lengths": list(settings.lengths)},
+            }
+        )
 
     def sweep(self, remedy: str, every: int = 1) -> Result:
         throughput.require_compiler()

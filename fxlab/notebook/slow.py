@@ -27,8 +27,18 @@ HUNT: list[dict[str, Any]] = [
     {"arm": "force-compile, roomy limit", "remedy": "force-compile", "recompile_limit": 32},
     {"arm": "force-compile, limit 8", "remedy": "force-compile", "recompile_limit": 8},
     {"arm": "guard, limit 8", "remedy": "guard", "recompile_limit": 8},
-    {"arm": "guard, graph per thread, limit 8", "remedy": "guard", "recompile_limit": 8, "per_thread_graphs": True},
-    {"arm": "guard, graph per thread, roomy", "remedy": "guard", "recompile_limit": 32, "per_thread_graphs": True},
+    {
+        "arm": "guard, graph per thread, limit 8",
+        "remedy": "guard",
+        "recompile_limit": 8,
+        "per_thread_graphs": True,
+    },
+    {
+        "arm": "guard, graph per thread, roomy",
+        "remedy": "guard",
+        "recompile_limit": 32,
+        "per_thread_graphs": True,
+    },
 ]
 HUNT_LENGTHS = (1280, 1536, 1792, 2048)
 
@@ -42,7 +52,9 @@ def slow(function: Callable[[Experiments], Results]) -> Callable[[Experiments], 
 
 @slow
 def attention_remedies(lab: Experiments) -> Results:
-    return lab.bench(["none", *STRATEGIES, "force-compile", "eager", "guard"], 2, workload="attention", slices=5)
+    return lab.bench(
+        ["none", *STRATEGIES, "force-compile", "eager", "guard"], 2, workload="attention", slices=5
+    )
 
 
 @slow
@@ -52,17 +64,26 @@ def train_remedies(lab: Experiments) -> Results:
 
 @slow
 def targets_train(lab: Experiments) -> Results:
-    return lab.bench(["guard", PRECOMPILED, {**PRECOMPILED, "arm": "precompiled again"}, "processes"], 2, slices=20)
+    return lab.bench(
+        ["guard", PRECOMPILED, {**PRECOMPILED, "arm": "precompiled again"}, "processes"], 2, slices=20
+    )
 
 
 @slow
 def targets_attention(lab: Experiments) -> Results:
-    return lab.bench(["guard", PRECOMPILED, "processes", "lock-every-call"], 2, workload="attention", slices=12)
+    return lab.bench(
+        ["guard", PRECOMPILED, "processes", "lock-every-call"], 2, workload="attention", slices=12
+    )
 
 
 def _every_setting(arms: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [
-        {**arm, "arm": f"{arm['arm']}, {name}, {threads} intra-op", "cpp_wrapper": cpp, "intra_op_threads": threads}
+        {
+            **arm,
+            "arm": f"{arm['arm']}, {name}, {threads} intra-op",
+            "cpp_wrapper": cpp,
+            "intra_op_threads": threads,
+        }
         for arm in arms
         for (name, cpp), threads in itertools.product((("C++", True), ("Python", False)), (1, 2))
     ]
@@ -83,7 +104,9 @@ def best_attention(lab: Experiments) -> Results:
 @slow
 def scaling(lab: Experiments) -> Results:
     pairs = itertools.product(("guard", "processes"), (1, 2, 3))
-    return lab.bench([{"arm": f"{name} x{count}", "remedy": name, "workers": count} for name, count in pairs], slices=5)
+    return lab.bench(
+        [{"arm": f"{name} x{count}", "remedy": name, "workers": count} for name, count in pairs], slices=5
+    )
 
 
 @slow
@@ -128,7 +151,10 @@ def on_demand(lab: Experiments) -> Results:
 
 @slow
 def cold_training(lab: Experiments) -> Results:
-    arms: list[Any] = [{"arm": "guard", "remedy": "guard", "cache": "cold"}, {"arm": "serial", "remedy": "none", "serial": True}]
+    arms: list[Any] = [
+        {"arm": "guard", "remedy": "guard", "cache": "cold"},
+        {"arm": "serial", "remedy": "none", "serial": True},
+    ]
     # One graph for each length; on GPUs, that many for each device.
     return lab.bench(arms, 10, steps=12, slices=0, recompile_limit=8 if lab.device == "cpu" else 16)
 
@@ -150,7 +176,9 @@ def cache_states(lab: Experiments) -> Results:
     return lab.bench(arms, 5, workload="attention", slices=0)
 
 
-def _across(versions: tuple[str, ...], lab: Experiments, run: Callable[[Experiments], list[Result]]) -> Results:
+def _across(
+    versions: tuple[str, ...], lab: Experiments, run: Callable[[Experiments], list[Result]]
+) -> Results:
     return lab.gather(result for version in versions for result in run(Experiments("full", "cpu", version)))
 
 
@@ -191,7 +219,9 @@ def without_each_patch(lab: Experiments, hazards: list[str]) -> list[Result]:
 def ablation(lab: Experiments) -> Results:
     def failing(there: Experiments) -> list[str]:
         found = there.matrix(remedies="none")
-        return [r.hazard for r in found if r.outcome not in ("ok", "unavailable") and r.hazard != "config-lost"]
+        return [
+            r.hazard for r in found if r.outcome not in ("ok", "unavailable") and r.hazard != "config-lost"
+        ]
 
     return _across(STUDIED, lab, lambda there: without_each_patch(there, failing(there)))
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from matplotlib.colors import ListedColormap
 from matplotlib.lines import Line2D
 
-from ..results import Results
 from ..intervals import rate_interval
+from ..results import Results
 from .style import BLUE, GREEN, GREY, ORANGE, OUTCOME_COLOURS, PURPLE, RED, SKY, Plot, literal, new_plot, tidy
 
 TASKS = ("warm call", "module call", "block mask", "random draw")
@@ -15,7 +15,13 @@ PART_COLOURS = {"dynamo": BLUE, "AOTAutograd": PURPLE, "FX": GREY, "Inductor": G
 
 def mask(results: Results, title: str) -> Plot:
     found = results[0]
-    plot = new_plot(title, "Dark: the query sees the key.", "A staircase over the context, then a diagonal of blocks.", 7, 2.6)
+    plot = new_plot(
+        title,
+        "Dark: the query sees the key.",
+        "A staircase over the context, then a diagonal of blocks.",
+        7,
+        2.6,
+    )
     axes = plot.subplots()
     axes.imshow(found.mask, cmap=ListedColormap(["#F2F2F2", BLUE]), interpolation="nearest")
     axes.axvline(found.context - 0.5, color=ORANGE)
@@ -26,14 +32,18 @@ def mask(results: Results, title: str) -> Plot:
 def crash_rates(results: Results, title: str) -> Plot:
     """k of n for each arm, with a 95% interval."""
     arms = list(dict.fromkeys(result.arm for result in results))
-    plot = new_plot(title, f"Lines: 95% Wilson intervals. {results.provenance}.", "", 8, 0.7 + 0.32 * len(arms))
+    plot = new_plot(
+        title, f"Lines: 95% Wilson intervals. {results.provenance}.", "", 8, 0.7 + 0.32 * len(arms)
+    )
     axes = plot.subplots()
     for row, arm in enumerate(arms):
         outcomes = [result.outcome for result in results.where(arm=arm)]
         crashes, runs = outcomes.count("crash"), len(outcomes)
         axes.plot(rate_interval(crashes, runs), [row, row], color=GREY, linewidth=1.2)
         axes.plot(crashes / runs, row, "X" if crashes else "o", color=RED if crashes else SKY, markersize=9)
-        others = "".join(f", {outcomes.count(o)} {o}" for o in dict.fromkeys(outcomes) if o not in ("ok", "crash"))
+        others = "".join(
+            f", {outcomes.count(o)} {o}" for o in dict.fromkeys(outcomes) if o not in ("ok", "crash")
+        )
         axes.text(1.05, row, f"{crashes} of {runs}{others}", va="center", fontsize=9)
         plot.alt += f" {arm}: {crashes} of {runs} crashed{others}."
     axes.set_yticks(range(len(arms)), map(literal, arms))
@@ -44,7 +54,10 @@ def crash_rates(results: Results, title: str) -> Plot:
 
 def sweep(results: Results, title: str) -> Plot:
     """A panel for each remedy, and a column for each function in which the compile was parked."""
-    alt = " ".join(f"{result.remedy}: {result.outcome} over {len(result.stops)} stops. {result.detail}." for result in results)
+    alt = " ".join(
+        f"{result.remedy}: {result.outcome} over {len(result.stops)} stops. {result.detail}."
+        for result in results
+    )
     plot = new_plot(title, f"{results.provenance}.", alt, 9, 0.5 + 1.7 * len(results))
     panels = plot.subplots(len(results), squeeze=False)[:, 0]
     seen = {}
@@ -60,6 +73,9 @@ def sweep(results: Results, title: str) -> Plot:
         tidy(axes, xlim=(-0.5, len(result.stops)), ylim=(len(TASKS) - 0.5, -1))
     panels[-1].set_xlabel("functions, in the order that the compile first enters them")
     keys = {**PART_COLOURS, **seen}
-    handles = [Line2D([], [], color=colour, linewidth=3 if name in PART_COLOURS else 9) for name, colour in keys.items()]
+    handles = [
+        Line2D([], [], color=colour, linewidth=3 if name in PART_COLOURS else 9)
+        for name, colour in keys.items()
+    ]
     plot.legend(handles, list(keys), loc="outside right center", fontsize=8, frameon=False)
     return plot

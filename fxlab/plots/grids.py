@@ -20,7 +20,7 @@ MEANINGS = {
 
 
 def grid(results: Results, title: str = "Outcomes", rows: str = "remedy", columns: str = "hazard") -> Plot:
-    """One cell for each pair of values of two keys. Of several results, a cell shows the commonest failure."""
+    """A cell for each pair of values of two keys. Of several results it shows the commonest failure."""
     if not results:
         raise FxlabError("there are no results to draw")
     cells = defaultdict(list)
@@ -35,22 +35,28 @@ def grid(results: Results, title: str = "Outcomes", rows: str = "remedy", column
         shown[key] = outcome, label, f"\n{count}/{len(found)}" * (len(found) > 1)
     used = {label for _, label, _ in shown.values()}
     legend = ". ".join(meaning for label, meaning in MEANINGS.items() if label in used)
-    alt = " ".join(
-        f"{row}: {', '.join(f'{c} {o}' for (r, c), (o, *_) in shown.items() if r == row and o != 'ok') or 'all ok'}."
-        for row in row_names
-    )
+    alt = ""
+    for name in row_names:
+        failed = [
+            f"{column} {cell[0]}" for (row, column), cell in shown.items() if row == name and cell[0] != "ok"
+        ]
+        alt += f"{name}: {', '.join(failed) or 'all ok'}. "
     width = max(6.5, 2.0 + 0.6 * len(column_names))
     plot = new_plot(title, f"{legend}\n{results.provenance}.", alt, width, 1.3 + 0.32 * len(row_names))
     axes = plot.subplots()
     for (row, column), (outcome, label, count_text) in shown.items():
         x, y = column_names.index(column), row_names.index(row)
         edge = PALE if outcome == "unavailable" else "none"
-        axes.add_patch(Rectangle((x - 0.47, y - 0.44), 0.94, 0.88, facecolor=OUTCOME_COLOURS[outcome], edgecolor=edge))
+        axes.add_patch(
+            Rectangle((x - 0.47, y - 0.44), 0.94, 0.88, facecolor=OUTCOME_COLOURS[outcome], edgecolor=edge)
+        )
         ink = "white" if outcome in ("crash", "killed") else "black"
         axes.text(x, y, label + count_text, ha="center", va="center", fontsize=8.5, color=ink)
     axes.set(xlim=(-0.5, len(column_names) - 0.5), ylim=(len(row_names) - 0.5, -0.5))
     axes.xaxis.tick_top()
-    axes.set_xticks(range(len(column_names)), map(literal, column_names), rotation=40, ha="left", rotation_mode="anchor")
+    axes.set_xticks(
+        range(len(column_names)), map(literal, column_names), rotation=40, ha="left", rotation_mode="anchor"
+    )
     axes.set_yticks(range(len(row_names)), map(literal, row_names))
     axes.tick_params(length=0, labelsize=9)
     axes.spines[:].set_visible(False)

@@ -29,7 +29,9 @@ def timeline(result: Result | Results, title: str | None = None) -> Plot:
         source = f"Events {start + 1} to {start + len(events)} of {len(everything)}. {source}"
     alt = " ".join(f"{e['thread']}: {e['what'][:60]}." for e in events if e["kind"] != "end")
     width = 8.0 if len(events) < 14 else 10.0
-    plot = new_plot(title or f"{one['outcome']}: {one['detail']}", f"{source}.", alt, width, 1.4 + 0.95 * len(threads))
+    plot = new_plot(
+        title or f"{one['outcome']}: {one['detail']}", f"{source}.", alt, width, 1.4 + 0.95 * len(threads)
+    )
     lanes, flag = plot.subplots(2, sharex=True, height_ratios=[1.6 * len(threads), 1])
     for row, thread in enumerate(threads):
         own = [(x, event) for x, event in enumerate(events) if event["thread"] == thread]
@@ -41,18 +43,26 @@ def timeline(result: Result | Results, title: str | None = None) -> Plot:
     flag.set_yticks([0, 1], ["flag False", "flag True"])
     stride = 1 + len(events) // 15
     flag.set_xticks(range(0, len(events), stride), [f"{event['t'] * 1000:.0f}" for event in events[::stride]])
-    tidy(flag, ylim=(-0.4, 1.4), xlabel="events in order, with their time in ms; the flag as that event's thread saw it")
+    tidy(
+        flag,
+        ylim=(-0.4, 1.4),
+        xlabel="events in order, with their time in ms; the flag as that event's thread saw it",
+    )
     return plot
 
 
-def _draw_lane(axes: Axes, row: int, events: list[tuple[int, dict[str, Any]]], end: int, characters: float) -> None:
+def _draw_lane(
+    axes: Axes, row: int, events: list[tuple[int, dict[str, Any]]], end: int, characters: float
+) -> None:
     open_spans: list[tuple[float, str]] = []
 
     def close(x: float) -> None:
         begin, what = open_spans.pop()
         depth, inner = min(len(open_spans), 1), what.startswith(("parked", "trace "))
         top = row - 0.4 + 0.27 * depth
-        axes.barh(top, x - begin, 0.26, begin, align="edge", color=ORANGE if inner else SKY, edgecolor="white")
+        axes.barh(
+            top, x - begin, 0.26, begin, align="edge", color=ORANGE if inner else SKY, edgecolor="white"
+        )
         if len(open_spans) < 2:
             room = max(int((x - begin) * characters), 6)
             label = what if len(what) <= room else f"{what[: room - 1]}…"
@@ -71,10 +81,20 @@ def _draw_lane(axes: Axes, row: int, events: list[tuple[int, dict[str, Any]]], e
             failed = event["kind"] == "error"
             while failed and open_spans:
                 close(x)
-            axes.plot(x, row, "X" if failed else "o", color=RED if failed else GREY, markersize=11 if failed else 5)
+            axes.plot(
+                x, row, "X" if failed else "o", color=RED if failed else GREY, markersize=11 if failed else 5
+            )
             text = textwrap.shorten(event["what"], 72 if failed else 40, placeholder=" …")
             side = "right" if x > end * 0.65 else "left" if x < end * 0.35 else "center"
-            axes.text(x, row + 0.26 + 0.17 * (notes % 2), literal(text), ha=side, va="center", fontsize=8.5, color=RED if failed else "black")
+            axes.text(
+                x,
+                row + 0.26 + 0.17 * (notes % 2),
+                literal(text),
+                ha=side,
+                va="center",
+                fontsize=8.5,
+                color=RED if failed else "black",
+            )
             notes += 1
     while open_spans:
         close(end - 0.5)

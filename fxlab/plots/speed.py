@@ -16,7 +16,12 @@ THREAD_STYLES = ((BLUE, "-"), (ORANGE, "--"), (GREEN, ":"), (PURPLE, "-."))
 
 
 def slices(results: Results) -> list[float]:
-    return [rate for result in results for rate in result.get("slice_ktok_s") or [result.ktok_s] if rate is not None]
+    return [
+        rate
+        for result in results
+        for rate in result.get("slice_ktok_s") or [result.ktok_s]
+        if rate is not None
+    ]
 
 
 def _span(results: Results, key: str) -> str:
@@ -40,9 +45,18 @@ def throughput(results: Results, title: str = "Steady-state throughput") -> Plot
         failed = ", ".join(f"{outcome} in {count} of {len(runs)}" for outcome, count in failures.items())
         if rates:
             colour = YELLOW if any(run.outcome == "uncompiled" for run in runs) else SKY
-            axes.barh(row, statistics.median(rates), 0.66, color=colour, hatch="//" * bool(failed), edgecolor="white")
+            axes.barh(
+                row,
+                statistics.median(rates),
+                0.66,
+                color=colour,
+                hatch="//" * bool(failed),
+                edgecolor="white",
+            )
             axes.plot(rates, [row] * len(rates), ".", color="black", markersize=3, alpha=0.55)
-            axes.text(max(rates) + top * 0.02, row, f"{statistics.median(rates):.3g}", va="center", fontsize=9)
+            axes.text(
+                max(rates) + top * 0.02, row, f"{statistics.median(rates):.3g}", va="center", fontsize=9
+            )
         if failed:
             x = max(rates) + top * 0.13 if rates else top * 0.02
             axes.plot(x, row, "X", color=RED, markersize=9)
@@ -52,19 +66,37 @@ def throughput(results: Results, title: str = "Steady-state throughput") -> Plot
             place = {"transform": axes.get_yaxis_transform(), "ha": "center", "fontsize": 8.5}
             axes.text(1.07 + 0.13 * offset, row, _span(runs, count), va="center", **place)
             if row == 0:
-                axes.text(1.07 + 0.13 * offset, -0.6, ("graphs", "eager\ncalls", "alive")[offset], color=GREY, **place)
+                axes.text(
+                    1.07 + 0.13 * offset,
+                    -0.6,
+                    ("graphs", "eager\ncalls", "alive")[offset],
+                    color=GREY,
+                    **place,
+                )
     axes.set_yticks(range(len(arms)), map(literal, arms))
     mixed = any(slices(runs) and any(run.ktok_s is None for run in runs) for runs in arms.values())
-    tidy(axes, xlim=(0, top * (1.5 if mixed else 1.13)), ylim=(len(arms) - 0.5, -0.5), xlabel="Ktok/s in steady state")
+    tidy(
+        axes,
+        xlim=(0, top * (1.5 if mixed else 1.13)),
+        ylim=(len(arms) - 0.5, -0.5),
+        xlabel="Ktok/s in steady state",
+    )
     return plot
 
 
 def reported(figures: list[dict[str, Any]], title: str) -> Plot:
-    """The incident's figures, kept off the axes of ours: other hardware, another model, perhaps another token."""
+    """The incident's figures, kept off our axes: other hardware, and perhaps another kind of token."""
     alt = " ".join(f"{figure['label']}: {figure['ktok_s']} Ktok/s." for figure in figures)
     plot = new_plot(title, "Reported by the incident, on eight GPUs. Not measured by fxlab.", alt, 8.6, 1.4)
     axes = plot.subplots()
-    bars = axes.barh([f["label"] for f in figures], [f["ktok_s"] for f in figures], 0.6, fill=False, hatch="///", edgecolor=GREY)
+    bars = axes.barh(
+        [f["label"] for f in figures],
+        [f["ktok_s"] for f in figures],
+        0.6,
+        fill=False,
+        hatch="///",
+        edgecolor=GREY,
+    )
     axes.bar_label(bars, [f"{f['ktok_s']:g}{'+' * f['at_least']}" for f in figures], padding=4, fontsize=9)
     tidy(axes, xlabel="Ktok/s, as reported", xlim=(0, 1.13 * max(figure["ktok_s"] for figure in figures)))
     return plot
@@ -72,14 +104,18 @@ def reported(figures: list[dict[str, Any]], title: str) -> Plot:
 
 def over_time(results: Results, title: str) -> Plot:
     """A panel for each run: each drafter's rate, batch by batch, with compiles and deaths."""
-    alt = " ".join(f"{r.arm}: {r.compiles} compiles, {r.survivors} drafters alive at the end." for r in results)
+    alt = " ".join(
+        f"{r.arm}: {r.compiles} compiles, {r.survivors} drafters alive at the end." for r in results
+    )
     source = f"Grey: Inductor compiles. Cross: a thread dies. {results.provenance}."
     plot = new_plot(title, source, alt, 8.6, 0.6 + 1.5 * len(results))
     panels = plot.subplots(len(results), squeeze=False, sharex=True, sharey=True)[:, 0]
     for axes, result in zip(panels, results, strict=True):
         _draw_run(axes, result)
     panels[-1].set_xlabel("seconds")
-    handles = {line.get_label(): line for axes in panels for line in axes.lines if line.get_label().startswith("d")}
+    handles = {
+        line.get_label(): line for axes in panels for line in axes.lines if line.get_label().startswith("d")
+    }
     plot.legend(list(handles.values()), list(handles), loc="outside right center", fontsize=8, frameon=False)
     return plot
 
@@ -93,7 +129,9 @@ def _draw_run(axes: Any, result: Result) -> None:
             axes.axvspan(began[event["thread"]], event["t"], color="#DDDDDD", linewidth=0)
         elif event["kind"] == "error":
             axes.plot(event["t"], 0, "X", color=RED, markersize=11, clip_on=False, zorder=5)
-            axes.annotate(event["thread"], (event["t"], 0), (7, 7), textcoords="offset points", color=RED, fontsize=8)
+            axes.annotate(
+                event["thread"], (event["t"], 0), (7, 7), textcoords="offset points", color=RED, fontsize=8
+            )
     for worker, ends in enumerate(result.get("batch_ends", [])):
         if len(ends) > 1:
             colour, dashes = THREAD_STYLES[worker % len(THREAD_STYLES)]
@@ -104,13 +142,25 @@ def _draw_run(axes: Any, result: Result) -> None:
 
 
 def scaling(results: Results, title: str) -> Plot:
-    plot = new_plot(title, f"Medians, with the middle half of the slices. {results.provenance}.", "", 6.5, 3.0)
+    plot = new_plot(
+        title, f"Medians, with the middle half of the slices. {results.provenance}.", "", 6.5, 3.0
+    )
     axes = plot.subplots()
     workers = sorted({result.workers for result in results})
-    for (colour, dashes), remedy in zip(THREAD_STYLES, dict.fromkeys(r.remedy for r in results), strict=False):
+    for (colour, dashes), remedy in zip(
+        THREAD_STYLES, dict.fromkeys(r.remedy for r in results), strict=False
+    ):
         rates = [slices(results.where(remedy=remedy, workers=count)) or [numpy.nan] for count in workers]
         low, middle, high = numpy.array([numpy.percentile(found, [25, 50, 75]) for found in rates]).T
-        axes.errorbar(workers, middle, [middle - low, high - middle], fmt=f"o{dashes}", color=colour, capsize=3, label=remedy)
+        axes.errorbar(
+            workers,
+            middle,
+            [middle - low, high - middle],
+            fmt=f"o{dashes}",
+            color=colour,
+            capsize=3,
+            label=remedy,
+        )
         plot.alt += f" {remedy}: {', '.join(f'{rate:.3g}' for rate in middle)} Ktok/s."
     axes.legend(frameon=False)
     tidy(axes, xticks=workers, xlabel="drafters", ylabel="Ktok/s in steady state", ylim=(0, None))

@@ -12,7 +12,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 # Okabe and Ito's palette.
-BLUE, SKY, GREEN, YELLOW, ORANGE, RED, PURPLE = "#0072B2", "#56B4E9", "#009E73", "#F0E442", "#E69F00", "#D55E00", "#CC79A7"
+BLUE, SKY, GREEN, YELLOW, ORANGE, RED, PURPLE = (
+    "#0072B2",
+    "#56B4E9",
+    "#009E73",
+    "#F0E442",
+    "#E69F00",
+    "#D55E00",
+    "#CC79A7",
+)
 GREY, PALE = "#666666", "#E6E6E6"
 OUTCOME_COLOURS = {
     "ok": "#BFE2F7",
@@ -38,7 +46,8 @@ class Plot(Figure):
         self.savefig(png, format="png", dpi=130, metadata={"Software": None})
         source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
         width = round(self.get_figwidth() * 96)
-        return f'<img src="{source}" alt="{html.escape(self.alt)}" width="{width}" style="max-width:100%;height:auto">'
+        size = f'width="{width}" style="max-width:100%;height:auto"'
+        return f'<img src="{source}" alt="{html.escape(self.alt)}" {size}>'
 
 
 def literal(text: str) -> str:

@@ -16,7 +16,14 @@ from typing import Any
 
 from ..experiment.verdicts import Invalid, Verdict, summary
 
-STRATEGIES = ("local-wrapper", "disable-check", "module-getattr", "module-replace", "patch-trace", "module-proxy")
+STRATEGIES = (
+    "local-wrapper",
+    "disable-check",
+    "module-getattr",
+    "module-replace",
+    "patch-trace",
+    "module-proxy",
+)
 WORKAROUNDS = (
     "first-call-lock",
     "warm-up",

@@ -44,7 +44,9 @@ def perform(settings: Settings, cache_folder: str, rounds: int = 0) -> dict[str,
             "dense": functools.partial(both_ways, dense, attn_mask=mask.dense(), enable_gqa=True),
         }
         arms["dense"]()
-        times = take_turns({name: functools.partial(seconds_per_call, arm, 1) for name, arm in arms.items()}, rounds)
+        times = take_turns(
+            {name: functools.partial(seconds_per_call, arm, 1) for name, arm in arms.items()}, rounds
+        )
         found["times_dense"] = median_ratio(times["dense"], times["flex"])
     return found
 

@@ -20,7 +20,9 @@ ABSENT = object()
 
 def snapshot() -> dict[str, object]:
     """Every attribute of every module and class under `torch`, as this thread sees it."""
-    return {f"{prefix}.{name}": value for prefix, space in _namespaces() for name, value in list(space.items())}
+    return {
+        f"{prefix}.{name}": value for prefix, space in _namespaces() for name, value in list(space.items())
+    }
 
 
 def _namespaces() -> Iterator[tuple[str, Any]]:

@@ -80,7 +80,10 @@ def perform(remedy: str, threads: int, operations: int, seed: int = 0) -> dict[s
         thread.start()
     for thread in pool:
         thread.join()  # the runner's timeout ends this wait, and keeps every thread's stack
-    intact = torch.nn.Module.__call__ is module_call and torch._dynamo.config.assume_static_by_default == static_by_default
+    intact = (
+        torch.nn.Module.__call__ is module_call
+        and torch._dynamo.config.assume_static_by_default == static_by_default
+    )
     outcomes = Counter(outcome for _, outcome in log)
     counts = {
         "compiles_and_traces": sum(name in heavy for name, _ in log),

@@ -130,7 +130,7 @@ SIGNATURES = (
         "thread-bug",
         ("cudagraph-tls",),
         "CUDA graph trees keep their state on the thread that imported them, and this is another thread.",
-        'fxlab.guard does not cover this. Compile without mode="reduce-overhead", or use a process for each GPU.',
+        'fxlab.guard does not cover this. Compile without mode="reduce-overhead", or use processes.',
         common=True,
     ),
 )

@@ -1,0 +1,34 @@
+# Every target does its own set-up, given Python 3.11+ and a C++ compiler.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: report lab test lint record setup
+
+report: setup
+	$(BIN)/fxlab report $(ARGS)
+
+lab: setup
+	$(BIN)/fxlab lab $(ARGS)
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+record: setup
+	$(BIN)/python -m fxlab.notebook.slow $(ARGS)
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || \
+		{ echo "fxlab needs Python 3.11 or later, and '$(PYTHON)' is not that. Try: make PYTHON=python3.12" >&2; exit 1; }
+	@command -v $(firstword $(CXX)) >/dev/null || \
+		{ echo "torch.compile needs a C++ compiler, and '$(CXX)' is not on PATH. Install g++, or set CXX." >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,128 @@
+"""The `lab` object of every notebook: experiments, the claims made about them, and what the report keeps."""
+
+from __future__ import annotations
+
+import html
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import pandas
+from IPython.display import HTML, display
+
+from ..paths import shipped
+from ..results import Result, Results, load
+from . import parameters
+from .experiments import Experiments
+from .slow import SLOW
+
+PROSE_TORCH = "2.11.0"
+RESULTS_VARIABLE = "FXLAB_RESULTS"  # set by `fxlab report`: where to put what a notebook keeps
+
+
+class Lab(Experiments):
+    def __init__(self, profile: str, device: str, torch_version: str, python: str, **own: str) -> None:
+        parameters.check(
+            {"profile": profile, "device": device, "torch_version": torch_version, "python": python, **own}
+        )
+        super().__init__(profile, device, torch_version or None, python or None)
+        self.full = profile == "full"
+
+    def _repr_html_(self) -> str:
+        text = f"{self.gather([{'device': self.device}]).provenance}; profile {self.profile}."
+        if self.torch != PROSE_TORCH:
+            text += f" The prose is about torch {PROSE_TORCH}; the outputs are what torch {self.torch} did."
+        return f"<p><i>{html.escape(text)}</i></p>"
+
+    def keep(self, name: str, results: Iterable[dict[str, Any]]) -> Results:
+        """Hand results to the report, which includes them as JSON and CSV."""
+        kept = results if isinstance(results, Results) else self.gather(results)
+        if folder := os.environ.get(RESULTS_VARIABLE):
+            kept.header["recorded"] = kept.recorded
+            kept.save(Path(folder) / f"{name}.json")
+        return kept
+
+    def recorded(self, name: str) -> Results:
+        results = load(shipped("data") / "results" / f"{name}.json")
+        _note(f"{results.provenance}, by `{results.command}`.")
+        return self.keep(f"recorded-{name}", results)
+
+    def slow(self, name: str) -> Results:
+        """An experiment that `full` runs now, and that `quick` takes from its recording."""
+        if not self.full:
+            return self.recorded(name)
+        results = self.keep(name, SLOW[name](self))
+        _note(f"{results.provenance}.")
+        return results
+
+    def claim(self, text: str, holds: object, everywhere: bool = False) -> None:
+        """Back the prose. A claim must hold on the prose's torch; on another, say whether it does."""
+        if not holds and (everywhere or self.torch == PROSE_TORCH):
+            raise AssertionError(f"This does not hold on torch {self.torch}: {text}")
+        _note(f"Checked: {text}" if holds else f"Not so on torch {self.torch}: {text}", ok=bool(holds))
+
+    def title(self, finding: str, topic: str) -> str:
+        """A plot's title states the finding on the prose's torch, and only the topic on another."""
+        return finding if self.torch == PROSE_TORCH else f"{topic}, on torch {self.torch}"
+
+    def expect(self, results: Result | Iterable[Result]) -> None:
+        """Check outcomes against those known for this torch. An unknown torch is new, not failed."""
+        found = [results] if isinstance(results, Result) else list(results)
+        known = json.loads((shipped("data") / "expectations.json").read_text()).get(self.torch, {})
+        new, surprises = 0, []
+        for result in found:
+            expected = known.get(result.remedy, {}).get(result.hazard)
+            if expected is None:
+                new += 1
+            elif result.outcome != expected and not _up_to_the_machine(result):
+                surprises.append(
+                    f"{result.hazard}, {result.remedy}: not {expected} but {result.outcome}: {result.detail}"
+                )
+        if surprises:
+            raise AssertionError(f"Unexpected on torch {self.torch}:\n" + "\n".join(surprises))
+        if new:
+            _note(
+                f"New: no expectation on torch {self.torch} for {new} of these {len(found)}.",
+                ok=False,
+            )
+        else:
+            _note(f"Checked: as expected on torch {self.torch} ({len(found)} of {len(found)}).", ok=True)
+
+
+def _up_to_the_machine(result: Result) -> bool:
+    """Absent hardware, or (unguarded) what a use after free happens to find."""
+    if result.hazard == "cudagraph-tls":
+        return True
+    if result.hazard == "device-guard" and result.remedy != "guard":
+        return True
+    return result.outcome == "unavailable" and result.hazard in ("device-guard", "triton-autotuner")
+
+
+def incident() -> dict[str, Any]:
+    """What the incident reported. Nothing in it was measured by us."""
+    return json.loads((shipped("data") / "incident" / "reported.json").read_text())
+
+
+def table(rows: Iterable[dict[str, Any]], *columns: str) -> HTML:
+    """Rows as a plain table, with long text kept whole."""
+    found = list(rows)
+    names = columns or tuple(dict.fromkeys(key for row in found for key in row))
+    frame = pandas.DataFrame([[_cell(row.get(name)) for name in names] for row in found], columns=names)
+    markup = re.sub("<(t[dh])>", r'<\1 style="text-align:left">', frame.to_html(index=False, border=0))
+    return HTML(f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>')
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _note(text: str, ok: bool | None = None) -> None:
+    mark = {True: "&#10003; ", False: "&#9888; ", None: ""}[ok]
+    parts = html.escape(text).split("`")
+    body = "".join(f"<code>{part}</code>" if index % 2 else part for index, part in enumerate(parts))
+    display(HTML(f'<p class="fxlab-note" style="margin:.2em 0;font-size:.92em">{mark}{body}</p>'))

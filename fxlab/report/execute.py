@@ -1,0 +1,76 @@
+"""Run one notebook through papermill, and keep whatever it produced, even if it failed."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+
+from ..experiment.verdicts import summary
+
+CELL_SECONDS = 4 * 3600
+
+
+@dataclass
+class Executed:
+    name: str
+    notebook: Any
+    error: str | None
+    seconds: float
+
+    @property
+    def title(self) -> str:
+        return self._opening()[0].removeprefix("# ") or self.name
+
+    @property
+    def answer(self) -> str:
+        """The first paragraph, as Markdown."""
+        return self._opening()[1]
+
+    def _opening(self) -> tuple[str, str]:
+        text = next((cell.source for cell in self.notebook.cells if cell.source.startswith("# ")), "")
+        heading, _, rest = text.partition("\n")
+        return heading, rest.strip().partition("\n\n")[0]
+
+
+def execute(path: Path, parameters: dict[str, str], folder: Path) -> Executed:
+    output, error, start = folder / path.name, None, time.monotonic()
+    logging.getLogger("papermill").setLevel(logging.CRITICAL)  # a failure is reported once, by the caller
+    try:
+        papermill.execute_notebook(
+            path,
+            output,
+            parameters,
+            kernel_name="python3",
+            progress_bar={"desc": path.stem, "leave": False} if sys.stderr.isatty() else False,
+            request_save_on_cell_execute=False,
+            execution_timeout=CELL_SECONDS,
+        )
+    except papermill.PapermillExecutionError as failure:
+        error = f"{failure.ename}: {failure.evalue}"
+    except Exception as failure:  # a dead kernel, or a file that is no notebook
+        error = summary(failure)
+    notebook = nbformat.read(output, 4) if output.exists() else nbformat.v4.new_notebook()
+    output.unlink(missing_ok=True)
+    notebook.cells = [
+        cell for cell in notebook.cells if "papermill-error-cell-tag" not in cell.metadata.get("tags", [])
+    ]
+    if error is None:
+        error = _unfinished(notebook)
+    return Executed(path.stem, notebook, error, time.monotonic() - start)
+
+
+def _unfinished(notebook: Any) -> str | None:
+    """Papermill counts sys.exit(0) as success, and it swallows Ctrl-C."""
+    if any(output.output_type == "error" for cell in notebook.cells for output in cell.get("outputs", [])):
+        return "the notebook exited before its last cell"
+    for cell in notebook.cells:
+        if cell.metadata.get("papermill", {}).get("status") != "completed":
+            raise KeyboardInterrupt
+    return None

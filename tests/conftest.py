@@ -1,0 +1,52 @@
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from fxlab.experiment.runner import runner_for
+
+ROOT = Path(__file__).parent.parent
+# Other releases to test the hazards and the guard on, such as "2.13.0 2.16.0". Each takes gigabytes.
+OTHER_TORCHES = os.environ.get("FXLAB_TEST_TORCH", "").split()
+
+
+@pytest.fixture(scope="session", params=[None, *OTHER_TORCHES], ids=lambda version: version or "installed")
+def runner(request):
+    return runner_for(request.param)
+
+
+def release(runner):
+    return ".".join(runner.environment["torch"].split(".")[:2])
+
+
+def fxlab(*arguments, python=sys.executable, timeout=300, **options):
+    """Run the command line. Another interpreter is lent the checkout."""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **options.pop("env", {})}
+    command = [python, "-m", "fxlab", *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=timeout, env=environment, **options
+    )
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(text, name="script.py"):
+        (tmp_path / name).write_text(textwrap.dedent(text))
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        pytest.skip("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)

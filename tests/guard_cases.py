@@ -1,0 +1,403 @@
+"""What the guard promises, one function for each case. test_guard.py runs each in a process of its own.
+
+python guard_cases.py [NAME ...] prints each case's outcome as JSON.
+"""
+
+import faulthandler
+import json
+import math
+import os
+import random
+import sys
+import threading
+import time
+import traceback
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import torch
+import torch._dynamo
+import torch._inductor.compile_fx
+from torch import fx, nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention.flex_attention import flex_attention
+from torch.utils.checkpoint import checkpoint
+
+from fxlab import guard
+from fxlab.experiment import gates
+from fxlab.studies.census import snapshot
+
+WAIT = 60
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+
+
+def in_thread(function, *args):
+    return ThreadPoolExecutor(1).submit(function, *args).result(WAIT)
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, backend=backend, **options)
+
+
+@contextmanager
+def parked(activity):
+    """Hold another thread inside the next Tracer.trace that activity() reaches."""
+    inside, leave = threading.Event(), threading.Event()
+
+    def holder():
+        gates.in_next_trace(lambda: (inside.set(), leave.wait(WAIT)))
+        return activity()
+
+    future = ThreadPoolExecutor(1).submit(holder)
+    assert inside.wait(WAIT), future.result(0)
+    try:
+        yield future
+    finally:
+        leave.set()
+        future.result(WAIT)
+
+
+def a_compile():
+    return compiled(lambda x: x.cos() + 1)(torch.ones(3))
+
+
+def everything():
+    """Every attribute of torch, and the code of every function, plus what the guard touches elsewhere."""
+    from triton.runtime.autotuner import Autotuner
+
+    found = snapshot()
+    for name, value in list(found.items()):
+        while type(value) is type(everything):
+            found[name := name + ".code"] = value.__code__
+            value = vars(value).get("__wrapped__")
+    found.update(
+        {f"type of {name}": type(m) for name, m in list(sys.modules.items()) if name.startswith("torch")}
+    )
+    found.update({f"Autotuner.{name}": value for name, value in vars(Autotuner).items()})
+    return {**found, "start": threading.Thread.start, "get": random.getstate, "set": random.setstate}
+
+
+def differences(before):
+    after = everything()
+    changed = [name for name in before if name not in after or after[name] is not before[name]]
+    return changed + [name for name in after if name not in before and not name.endswith("__annotations__")]
+
+
+def load_what_install_loads():
+    import importlib
+
+    for name in guard.status():
+        importlib.import_module(f"fxlab.guard.{name}")
+    torch.cuda.device_count()
+    everything()
+
+
+@case
+def uninstall_restores_the_very_same_objects():
+    load_what_install_loads()
+    before = everything()
+    guard.install()
+    assert len(differences(before)) > 10
+    guard.install()
+    guard.uninstall()
+    assert differences(before) == []
+    assert {status.state for status in guard.status().values()} == {"not installed"}
+
+
+@case
+def a_failed_install_changes_nothing():
+    from fxlab.guard import triton_autotuner
+
+    load_what_install_loads()
+    before = everything()
+    triton_autotuner.apply = lambda edits: 1 / 0
+    try:
+        guard.install()
+    except ZeroDivisionError:
+        assert differences(before) == []
+    else:
+        raise AssertionError("install hid the error")
+
+
+@case
+def a_patch_that_cannot_apply_warns_and_the_rest_stay():
+    fx.traceback.get_current_meta.__code__ = (lambda: {}).__code__
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        guard.install()
+    status = guard.status()
+    assert status["node_meta"].state == "cannot apply"
+    assert "get_current_meta" in status["node_meta"].reason
+    assert any("node_meta" in str(warning.message) for warning in caught)
+    assert status["module_calls"].state == "applied"
+    assert "_per_thread" not in vars(fx.traceback)
+
+
+@case
+def status_follows_the_features_of_this_torch():
+    guard.install()
+    states = {name: status.state for name, status in guard.status().items()}
+    assert "cannot apply" not in states.values()
+    shared_flag = "_is_fx_tracing_flag" in vars(fx._symbolic_trace)
+    assert states["tracing_flag"] == ("applied" if shared_flag else "not needed")
+
+
+@case
+def works_when_installed_after_wrapping_and_again_after_uninstall():
+    graphs = []
+    fast = compiled(lambda x: x * 2, lambda graph, _: graphs.append(graph) or graph.forward, dynamic=True)
+    fast(torch.ones(2))
+    for _ in range(2):
+        guard.uninstall()
+        guard.install()
+        with parked(lambda: fx.symbolic_trace(lambda x: x.sin())):
+            assert fast(torch.ones(2)).tolist() == [2, 2]
+    guard.uninstall()
+    assert fast(torch.ones(2)).tolist() == [2, 2]
+    assert len(graphs) == 1
+    assert torch._dynamo.config.assume_static_by_default
+
+
+@case
+def works_in_a_child_forked_during_another_threads_trace():
+    guard.install()
+    a_compile()
+    with parked(lambda: fx.symbolic_trace(lambda x: x.sin())):
+        if (pid := os.fork()) == 0:
+            faulthandler.dump_traceback_later(WAIT, exit=True)
+            works = False
+            try:
+                works = (
+                    compiled(lambda x: x + 2)(torch.ones(1)).item() == 3
+                    and len(fx.symbolic_trace(nn.ReLU()).graph.nodes) == 3
+                )
+            finally:
+                os._exit(not works)
+        assert os.waitpid(pid, 0)[1] == 0
+
+
+def seeded_program():
+    def drawing_backend(graph, inputs):
+        torch.rand(3), random.random()
+        time.sleep(0.05)  # long enough for a polling thread to wake
+        return graph.forward
+
+    torch._dynamo.reset()
+    torch.manual_seed(1)
+    random.seed(1)
+    out = compiled(lambda x: nn.functional.dropout(x) * random.random(), drawing_backend)(torch.ones(8))
+    return out.tolist(), torch.rand(2).tolist(), random.random()
+
+
+@case
+def seeded_results_are_identical_alone_and_beside_idle_threads():
+    expected, stop = seeded_program(), threading.Event()
+
+    def poll():
+        while not stop.is_set():
+            time.sleep(0.005)
+
+    guard.install()
+    assert seeded_program() == expected
+    for idle in (stop.wait, poll):
+        threading.Thread(target=idle, daemon=True).start()
+        assert seeded_program() == expected, idle
+
+
+@case
+def when_both_draw_nothing_repeats():
+    guard.install()
+    draws, pool = [], ThreadPoolExecutor(1)
+
+    def draw():
+        draws.extend([torch.rand((), dtype=torch.float64).item(), random.random()])
+
+    def short_lived():
+        (thread := threading.Thread(target=draw)).start()
+        thread.join(WAIT)
+
+    pool.submit(draw).result(WAIT)
+    for other in (lambda: pool.submit(draw).result(WAIT), short_lived):
+
+        def backend(graph, inputs, other=other):
+            torch.rand(()), random.random()
+            other()
+            return graph.forward
+
+        compiled(lambda x: x + 1, backend)(torch.ones(1))
+        for _ in range(6):
+            draw()
+    assert len(set(draws)) == len(draws) == 30
+
+
+@case
+def the_users_own_restores_still_work():
+    guard.install()
+
+    def replay(x):
+        state = random.getstate()
+        first = random.random()
+        in_thread(random.random)
+        random.setstate(state)
+        return x + (first == random.random())
+
+    assert replay(torch.zeros(1)).item() == 1
+    state = torch.random.get_rng_state()
+    first = in_thread(torch.rand, 2)
+    torch.random.set_rng_state(state)
+    assert torch.equal(torch.rand(2), first)
+
+
+@case
+def config_reaches_workers_exactly_as_without_the_guard():
+    def observe():
+        config, pool = torch._dynamo.config, ThreadPoolExecutor(1)
+        seen = [pool.submit(lambda: config.recompile_limit).result(WAIT)]
+        with config.patch(cache_size_limit=21), torch._inductor.config.patch({"triton.cudagraphs": True}):
+            seen.append(in_thread(lambda: (config.recompile_limit, torch._inductor.config.triton.cudagraphs)))
+            seen.append(pool.submit(lambda: config.recompile_limit).result(WAIT))
+            config.recompile_limit = 22
+            seen.append(config.recompile_limit)
+        return [*seen, config.recompile_limit]
+
+    expected = observe()
+    guard.install()
+    assert observe() == expected
+    decorated = torch._dynamo.config.patch(recompile_limit=5)(lambda: torch._dynamo.config.recompile_limit)
+    guard.uninstall()
+    assert (decorated(), torch._dynamo.config.recompile_limit) == (5, 8)
+
+
+@case
+def export_runs_beside_compiled_calls():
+    guard.install()
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), torch.ones(2)
+    fast = compiled(lambda t: model(t))
+    expected = fast(x)
+    with parked(lambda: torch.export.export(model, (x,))) as exported:
+        assert torch.equal(fast(x), expected)
+        assert not torch.compiler.is_exporting()
+        cold = ThreadPoolExecutor(1).submit(a_compile)
+    assert torch.equal(exported.result().run_decompositions().module()(x), expected)
+    assert cold.result(WAIT).shape == (3,)
+
+
+@case
+def one_thread_traces_the_same_graphs():
+    class Leaves(fx.Tracer):
+        def is_leaf_module(self, module, name):
+            return isinstance(module, nn.ReLU)
+
+    def graphs():
+        model, q = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), torch.ones(1, 1, 4, 4)
+        return [
+            str(Leaves().trace(model)),
+            fx.symbolic_trace(lambda x: x / math.sqrt(x.size(0))).code,
+            make_fx(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))(torch.ones(2)).code,
+            make_fx(lambda t: flex_attention(t, t, t))(q).code,
+            make_fx(lambda x: torch.autograd.grad(x.sin().sum(), x))(torch.ones(2, requires_grad=True)).code,
+        ]
+
+    expected = graphs()
+    guard.install()
+    assert graphs() == expected
+
+
+@case
+def traced_code_may_hand_work_to_threads():
+    class Parallel(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(2, 2)
+
+        def forward(self, x):
+            return in_thread(self.layer, x)
+
+    expected = fx.symbolic_trace(Parallel()).code
+    guard.install()
+    assert fx.symbolic_trace(Parallel()).code == expected
+    layer, x = compiled(nn.Linear(2, 2)), torch.ones(2)
+    with parked(a_compile):
+        replicas = [ThreadPoolExecutor(1).submit(layer, x) for _ in range(2)]
+    assert torch.equal(*(replica.result(WAIT) for replica in replicas))
+
+
+@case
+def a_trace_that_waits_for_a_compile_does_not_deadlock():
+    from fxlab.guard import turn_lock
+
+    guard.install()
+    turn_lock.STALL_SECONDS, results = 0.3, []
+
+    def joins(x):
+        (thread := threading.Thread(target=lambda: results.append(a_compile()))).start()
+        thread.join(WAIT)
+        return x + 1
+
+    def waits_on_a_future(x):
+        results.append(in_thread(lambda: compiled(lambda t: t - 1)(torch.ones(1))))
+        return x + 1
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for traced in (joins, waits_on_a_future):
+            assert fx.symbolic_trace(traced)(1) == 2
+    assert len(results) == 2
+    assert any("has not moved" in str(warning.message) for warning in caught)
+
+
+@case
+def dynamos_lock_may_be_held_by_the_user():
+    captured_before = torch._dynamo.convert_frame.compile_lock
+    guard.install()
+    for lock in (captured_before, torch._dynamo.convert_frame.compile_lock):
+        with lock:
+            assert fx.symbolic_trace(lambda x: x + 1)(1) == 2
+            assert a_compile().shape == (3,)
+
+
+@case
+def backward_on_another_thread_recomputes_beside_a_compile():
+    """As autograd's device threads do: checkpoint's second forward, and the backward's own compile."""
+    guard.install()
+    fast, x = compiled(lambda t: t.sin() * 2), torch.ones(3, requires_grad=True)
+    loss = checkpoint(fast, x, use_reentrant=False).sum()
+    with parked(a_compile):
+        backward = ThreadPoolExecutor(1).submit(loss.backward)
+    backward.result(WAIT)
+    assert torch.allclose(x.grad, 2 * x.cos())
+
+
+@case
+def a_reused_graph_is_one_whose_guards_pass():
+    guard.install()
+    fast = compiled(lambda x, n: x * n, dynamic=False)
+    with parked(lambda: fast(torch.ones(2), 2)):
+        futures = [ThreadPoolExecutor(1).submit(fast, torch.ones(2), n) for n in (2, 3)]
+    assert [future.result(WAIT).tolist() for future in futures] == [[2, 2], [3, 3]]
+
+
+def run_forked(name):
+    read, write = os.pipe()
+    if (pid := os.fork()) == 0:
+        faulthandler.dump_traceback_later(2 * WAIT, exit=True)
+        try:
+            getattr(torch._C, "_ensureCUDADeviceGuardSet", lambda: None)()
+            CASES[name]()
+            os.write(write, b"ok")
+        except BaseException:
+            os.write(write, traceback.format_exc().encode()[-8000:])
+        os._exit(0)
+    os.close(write)
+    os.waitpid(pid, 0)
+    with os.fdopen(read) as pipe:
+        return pipe.read() or "the process hung or died"
+
+
+if __name__ == "__main__":
+    print(json.dumps({name: run_forked(name) for name in sys.argv[1:] or CASES}))

@@ -1,0 +1,139 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from conftest import ROOT, fxlab, release
+
+from fxlab import load, plots
+
+PROBE = """
+    '''The docstring.'''
+    from __future__ import annotations
+    import atexit, json, os, pickle, sys
+    os.environ["PROBE"] = "1"
+    class Thing: pass
+    def annotated(x: Undefined): pass
+    atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Thing()))).__name__))
+    same = sys.modules["__main__"].__dict__ is globals()
+    about = [__name__, __file__, __doc__, __package__, same, sorted(globals())]
+    print(json.dumps([sys.argv, sys.path[0], *about]))
+    sys.exit(7)
+"""
+
+
+def python(*arguments, **options):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options
+    )
+
+
+@pytest.mark.parametrize("target", [["probe.py"], ["-m", "probe"], ["."]])
+def test_a_script_cannot_tell_exec_from_python(script, tmp_path, target):
+    script(PROBE, "probe.py"), script(PROBE, "__main__.py")
+    arguments = [*target, "--watch", "-m", "--", "two words", "-h"]
+    ours, theirs = fxlab("exec", *arguments, cwd=tmp_path), python(*arguments, cwd=tmp_path)
+    assert (ours.returncode, ours.stderr) == (theirs.returncode, theirs.stderr) == (7, "")
+    assert ours.stdout.replace("/./", "/") == theirs.stdout.replace("/./", "/").replace(
+        f'{tmp_path}/."', f'{tmp_path}"'
+    )
+    assert json.loads(ours.stdout.splitlines()[0])[0][1:] == arguments[len(target) :]
+
+
+@pytest.mark.parametrize(
+    "text", ["def f():\n    raise KeyError(1)\nf()\n", "def (:\n", "raise SystemExit('why')\n"]
+)
+def test_failures_read_as_under_python(script, text):
+    ours, theirs = fxlab("exec", script(text)), python(script(text))
+    assert (ours.returncode, ours.stderr) == (theirs.returncode, theirs.stderr)
+
+
+def test_the_guard_arrives_with_torch_and_after_the_scripts_variables(script):
+    path = script("""
+        import os, torch
+        os.environ["TORCHINDUCTOR_CPP_WRAPPER"] = "1"
+        import torch._inductor.config, fxlab.guard
+        print(torch._inductor.config.cpp_wrapper, fxlab.guard.status()["module_calls"].state)
+    """)
+    assert fxlab("exec", path).stdout == "True applied\n"
+
+
+def test_the_example_lives_under_the_guard(runner, tmp_path):
+    example = [ROOT / "data" / "examples" / "three_drafters.py", "aot_eager"]
+    guarded = fxlab("exec", "--record", tmp_path / "guarded.json", *example, python=runner.python)
+    assert (guarded.returncode, guarded.stdout) == (0, "3 of 3 drafters finished\n"), guarded.stderr
+    assert load(tmp_path / "guarded.json")[0].outcome == "ok"
+
+
+HELD = """
+    import threading, torch
+    from concurrent.futures import ThreadPoolExecutor
+    fast = torch.compile(lambda x: x + 1, backend="eager")
+    fast(torch.ones(1))
+    inside, leave = threading.Event(), threading.Event()
+    def traced(x):
+        inside.set(), leave.wait(30)
+        return x
+    def the_culprits_own_function():
+        torch.fx.symbolic_trace(traced)
+    threading.Thread(target=the_culprits_own_function, name="exporter").start()
+    inside.wait(30)
+    def caught():
+        try:
+            fast(torch.ones(1))
+        except RuntimeError:
+            pass
+    threading.excepthook = lambda args: None
+    for name, work in (("caught", caught), ("module", lambda: torch.nn.ReLU()(torch.ones(1)))):
+        (victim := threading.Thread(target=work, name=name)).start()
+        victim.join(30)
+    ThreadPoolExecutor(1, "pool").submit(fast, torch.ones(1)).exception(30)
+    leave.set()
+"""
+
+
+def test_watch_names_the_holder_however_the_victim_fails(script, tmp_path):
+    done = fxlab("exec", "--watch", "--no-guard", script(HELD), cwd=tmp_path)
+    record = load(next(tmp_path.glob("fxlab-watch-*.json")))
+    blamed = [(failure["thread"], failure["culprit"]) for failure in record[0].failures]
+    assert blamed == [("caught", "exporter"), ("module", "exporter"), ("pool_0", "exporter")]
+    assert "the_culprits_own_function" in done.stderr
+    assert "Timeline:" in done.stderr
+    assert "NameError" in record[0].tracebacks["module"]
+    assert "exporter: trace traced" in plots.timeline(record).alt
+
+
+def test_watch_reports_the_recompile_limit_and_survives_a_kill(script, tmp_path):
+    path = script("""
+        import os, signal, torch
+        torch._dynamo.config.recompile_limit = 1
+        def bucket(x):
+            return x + 1
+        fast = torch.compile(bucket, backend="eager", dynamic=False)
+        fast(torch.ones(2)), fast(torch.ones(3))
+        os.kill(os.getpid(), signal.SIGKILL)
+    """)
+    done = fxlab("exec", "--record", tmp_path / "record.json", path)
+    assert "has hit recompile_limit" in done.stderr
+    result = load(tmp_path / "record.json")[0]
+    assert (result.outcome, result.over_recompile_limit) == ("killed", ["bucket (script.py:4)"])
+
+
+def test_watch_blames_nobody_for_one_threads_mistake(script, tmp_path):
+    path = script("""
+        import torch
+        fast = torch.compile(lambda x: x + 1, backend="eager")
+        torch.fx.symbolic_trace(lambda x: fast(x))
+    """)
+    assert fxlab("exec", "--record", tmp_path / "record.json", path).returncode == 1
+    assert [failure["culprit"] for failure in load(tmp_path / "record.json")[0].failures] == [None]
+
+
+PROGRAMS = sorted((ROOT / "tests" / "programs").glob("*.py"))
+
+
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: path.stem)
+def test_programs_from_the_field(runner, program):
+    done = fxlab("exec", program, python=runner.python)
+    intended = program.stem == "limit_unseen_in_worker" and release(runner) != "2.11"
+    assert done.returncode == intended, done.stderr

@@ -1,0 +1,50 @@
+import ast
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from conftest import ROOT
+
+CASES_FILE = ROOT / "tests" / "guard_cases.py"
+CASES = [
+    node.name
+    for node in ast.parse(CASES_FILE.read_text()).body
+    if isinstance(node, ast.FunctionDef) and any(ast.unparse(d) == "case" for d in node.decorator_list)
+]
+
+
+@pytest.fixture(scope="module")
+def outcomes(runner):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(
+        [runner.python, CASES_FILE], capture_output=True, text=True, env=environment, timeout=900
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_promise(outcomes, name):
+    assert outcomes[name] == "ok", outcomes[name]
+
+
+def test_guard_imports_only_torch_triton_and_the_standard_library():
+    imported = set()
+    for path in (ROOT / "fxlab" / "guard").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level < 2, f"{path.name} reaches outside the guard"
+                imported |= set() if node.level else {node.module}
+    assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {"torch", "triton"}
+
+
+def test_importing_fxlab_loads_neither_torch_nor_pandas():
+    code = "import sys, fxlab.cli; from fxlab import bench, guard, load, run, triage; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True, timeout=60
+    )
+    assert not {"torch", "pandas", "matplotlib"} & set(loaded.stdout.split())

@@ -1,0 +1,108 @@
+"""The expected outcomes are written out here, apart from the recordings that the notebooks check against."""
+
+import pytest
+from conftest import release
+
+import fxlab
+from fxlab.hazards import HAZARDS
+
+FX_ERROR = "Detected that you are using FX to symbolically trace a dynamo-optimized function"
+EVERYWHERE = {
+    "trace-vs-call": "crash",
+    "trace-vs-module": "crash",
+    "trace-vs-trace": "crash",
+    "rng-rewind": "wrong",
+    "duplicate-compile": "uncompiled",
+    "triton-autotuner": "crash",
+}
+FAILURES = {
+    "2.11": {"compile-vs-call": "crash", "compile-vs-compile": "crash", "config-leak": "wrong"},
+    "2.13": {"mask-vs-compile": "crash", "is-compiling-leak": "wrong", "config-lost": "wrong"},
+    "2.16": {"mask-vs-compile": "crash", "config-lost": "wrong"},
+}
+PORTABLE = [hazard for hazard in HAZARDS if hazard not in ("device-guard", "cudagraph-tls")]
+
+
+@pytest.mark.parametrize("hazard", PORTABLE)
+def test_unguarded(runner, hazard):
+    if release(runner) not in FAILURES:
+        pytest.skip("no outcomes are written down for this release")
+    result = fxlab.run(hazard, python=runner.python)
+    assert result.outcome == {**EVERYWHERE, **FAILURES[release(runner)]}.get(hazard, "ok"), result.detail
+    assert result.timeline
+
+
+@pytest.mark.parametrize("hazard", [*PORTABLE, "device-guard"])
+def test_guarded(runner, hazard):
+    result = fxlab.run(hazard, "guard", python=runner.python)
+    if result.outcome == "unavailable":
+        pytest.skip(result.detail)
+    intended = hazard == "config-lost" and release(runner) != "2.11"
+    assert result.outcome == ("wrong" if intended else "ok"), result.tracebacks
+    assert result.waited == (hazard in ("compile-vs-compile", "trace-vs-trace", "duplicate-compile"))
+
+
+@pytest.mark.parametrize("via", ["decorator", "dynamic", "flex"])
+def test_every_way_to_leak_config(runner, via):
+    def outcome(remedy):
+        return fxlab.run("config-leak", remedy, python=runner.python, hazard_options={"via": via}).outcome
+
+    assert outcome("guard") == "ok"
+    assert (outcome("none") != "ok") == (release(runner) == "2.11")
+
+
+def test_recipe_for_lost_config(runner):
+    assert (
+        fxlab.run("config-lost", python=runner.python, hazard_options={"copy_context": True}).outcome == "ok"
+    )
+
+
+def test_the_incident_and_its_control():
+    race = fxlab.run("compile-vs-call")
+    assert FX_ERROR in race.tracebacks["bystander"]
+    error = next(event for event in race.timeline if event["kind"] == "error")
+    assert (error["thread"], error["flag"], race.timeline[-1]["flag"]) == ("bystander", True, False)
+    assert fxlab.run("compile-vs-call", one_thread=True).outcome == "ok"
+
+
+def test_cuda_hazard_says_what_it_needs(runner):
+    if runner.environment["gpus"]:
+        pytest.skip("this machine has a GPU")
+    result = fxlab.run("cudagraph-tls", python=runner.python)
+    assert (result.outcome, result.detail) == ("unavailable", "needs a CUDA GPU")
+
+
+@pytest.mark.parametrize(
+    ("remedy", "race", "safety_check"),
+    [
+        ("local-wrapper", "crash", "ok"),
+        ("disable-check", "ok", "wrong"),
+        ("module-getattr", "crash", "ok"),
+        ("module-replace", "crash", "ok"),
+        ("patch-trace", "ok", "ok"),
+        ("module-proxy", "crash", "ok"),
+        ("first-call-lock", "crash", "ok"),
+        ("warm-up", "crash", "ok"),
+        ("lock-every-call", "ok", "ok"),
+        ("force-compile", "ok", "wrong"),
+        ("ignore-nested", "uncompiled", "wrong"),
+        ("eager", "invalid", "invalid"),
+    ],
+)
+def test_remedies(remedy, race, safety_check):
+    results = fxlab.matrix(["compile-vs-call", "nested-trace"], remedy)
+    assert [result.outcome for result in results] == [race, safety_check]
+    assert race != "crash" or FX_ERROR in results[0].detail
+
+
+def test_sweep_and_soak_find_nothing_under_the_guard(runner):
+    """A short seeded form of each. The fix's notebook runs them beside their unguarded controls."""
+    from fxlab.notebook.experiments import Experiments
+
+    lab = Experiments("quick", "cpu", python=runner.python)
+    soak = lab.study("soak", remedy="guard", threads=8, operations=40, seed=1)
+    assert (soak.outcome, soak.compiles_and_traces) == ("ok", 40), soak.tracebacks
+    sweep = lab.sweep("guard", every=10)
+    assert sweep.outcome == "ok", sweep.tracebacks
+    assert len(sweep.stops) >= 200
+    assert {stop["part"] for stop in sweep.stops} >= {"dynamo", "AOTAutograd", "Inductor"}

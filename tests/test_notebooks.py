@@ -1,0 +1,143 @@
+"""One report runs every notebook through papermill. These tests read it, and open it in a browser."""
+
+import json
+import re
+import socket
+from pathlib import Path
+from urllib.parse import unquote, urlparse
+
+import nbformat
+import pytest
+from conftest import ROOT, fxlab
+
+from fxlab import load
+
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    done = fxlab("report", "--device", "cpu", cwd=folder, timeout=2400)
+    assert done.returncode == 0, done.stderr
+    return folder / "reports"
+
+
+@pytest.fixture(scope="module")
+def found(report):
+    return lambda name: load(report / "results" / f"{name}.json")
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_committed_without_outputs_and_with_parameters(path):
+    cells = nbformat.read(path, 4).cells
+    assert not any(cell.get("outputs") for cell in cells)
+    assert sum("parameters" in cell.metadata.get("tags", []) for cell in cells) == 1
+
+
+def test_findings(found):
+    verdicts = {row.claim: row.verdict for row in found("claims")}
+    assert set(verdicts.values()) == {"confirmed", "refuted", "not reproduced", "needs a GPU"}
+    assert verdicts["Three lines at 1024 show the same race"] == "refuted"
+    assert verdicts["The flag is at lines 41, 779-781 and 907"] == "confirmed"
+
+
+def test_source(found):
+    assert [use.line for use in found("flag-uses").where(role="writes", function="Tracer.trace")] == [
+        781,
+        907,
+    ]
+    functions = [frame["function"] for frame in found("call-stack")[0].frames]
+    assert functions[0].endswith("compile_wrapper")
+    assert functions[-1] == "Tracer.trace"
+
+
+def test_race(found):
+    assert [result.outcome for result in found("repeats")] == ["crash"] * 10 + ["ok"] * 10
+    assert found("drafters-forced")[0].tracebacks.keys() == {"drafter-1", "drafter-2"}
+    assert found("attention-check")[0].gradient_error < 1e-5
+
+
+def test_strategies(found):
+    working = found("strategies").where(hazard="compile-vs-call", outcome="ok")
+    assert {result.remedy for result in working} == {"disable-check", "patch-trace"}
+    landings = {result.landing for result in found("variants").where(hazard="compile-vs-call", outcome="ok")}
+    assert landings == {"before-import, parent rebound", "after-import, parent rebound"}
+
+
+def test_workarounds(found):
+    cold, warm = (found("cache").where(cache=state)[0] for state in ("kernels", "warm"))
+    assert (cold.cache_hits, warm.cache_misses, warm.outcome) == (0, 0, "ok")
+
+
+def test_census(found):
+    temporary = {change["name"] for change in found("census")[0].changed if change["restored"]}
+    assert "torch.fx._symbolic_trace._is_fx_tracing_flag" in temporary
+
+
+def test_fix(found):
+    assert found("fix-grid").where(remedy="guard").outcomes() <= {"ok", "unavailable"}
+    assert {(r.without, r.hazard) for r in found("without") if r.outcome != "ok"} >= {
+        ("tracing_flag", "compile-vs-call"),
+        ("module_calls", "trace-vs-module"),
+        ("take_turns", "trace-vs-trace"),
+        ("random_state", "rng-rewind"),
+        ("config_layers", "config-leak"),
+        ("duplicate_compiles", "duplicate-compile"),
+        ("triton_autotuner", "triton-autotuner"),
+    }
+    assert [result.outcome for result in found("sweep-live")] == ["crash", "ok"]
+
+
+def test_throughput(found):
+    for run in [*found("attention"), *found("train")]:
+        assert (run.ktok_s is None) == (run.outcome == "crash") == (run.survivors < 3)
+    assert found("attention").where(remedy="eager")[0].compiles == 0
+    assert found("train").where(remedy="guard")[0].eager_calls == 0
+    assert found("hunt-live").where(per_thread_graphs=True)[0].outcome == "uncompiled"
+
+
+def test_crash_log(found):
+    assert {row.verdict for row in found("triage")} == {"thread-bug", "unknown", "not-a-race", "inconclusive"}
+    for failure in found("watched")[0].failures:
+        assert failure["culprit"] not in (None, failure["thread"])
+
+
+def test_versions(found):
+    assert found("this-torch").where(hazard="compile-vs-call", remedy="none")[0].outcome == "crash"
+
+
+def test_results_come_as_json_and_csv_and_name_nobody(report):
+    assert {path.stem for path in report.glob("results/*.json")} == {
+        path.stem for path in report.glob("results/*.csv")
+    }
+    for path in [*report.glob("*.html"), *report.glob("results/*")]:
+        text = re.sub(r"base64,[\w+/=]+", "", path.read_text())
+        assert f"{Path.home()}/" not in text, path
+        assert not re.search(rf"\b{re.escape(socket.gethostname())}\b", text), path
+    assert (
+        json.loads((report / "results" / "race.json").read_text())["command"] == "fxlab report --device cpu"
+    )
+
+
+@pytest.mark.parametrize("name", ["index", *(path.stem for path in NOTEBOOKS)])
+def test_page_in_a_browser_at_phone_width(report, browser, name):
+    page, trouble = browser.new_page(viewport={"width": 390, "height": 800}), []
+    page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
+    page.on(
+        "request", lambda request: request.url.startswith(("file:", "data:")) or trouble.append(request.url)
+    )
+    page.goto((report / f"{name}.html").as_uri())
+    assert trouble == []
+    links = [
+        Path(unquote(urlparse(url).path))
+        for url in page.eval_on_selector_all("a", "all => all.map(a => a.href)")
+    ]
+    assert [link for link in links if not link.exists()] == []
+    images = page.eval_on_selector_all("img", "all => all.map(i => [i.alt.length, i.naturalWidth])")
+    assert all(alt > 20 and width > 0 for alt, width in images)
+    assert images or name == "01_read_the_source"
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    if name == "index":
+        assert {link.stem for link in links} >= {path.stem for path in NOTEBOOKS}
+    page.close()

@@ -1,0 +1,90 @@
+"""The report's machinery, on notebooks small enough to fail on purpose."""
+
+import signal
+import subprocess
+import sys
+
+import nbformat
+import pytest
+from conftest import ROOT, fxlab
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
+from fxlab.experiment.jobs import wait_until
+
+
+@pytest.fixture
+def notebook(tmp_path):
+    def write(name, *code):
+        cells = [new_markdown_cell(f"# About {name}\n\nSee [good](good.ipynb)."), *map(new_code_cell, code)]
+        nbformat.write(
+            new_notebook(cells=cells, metadata={"language_info": {"name": "python"}}),
+            tmp_path / f"{name}.ipynb",
+        )
+        return tmp_path / f"{name}.ipynb"
+
+    return write
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_failures_show_and_do_not_stop_the_rest(notebook, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    (out / "mine.txt").write_text("keep")
+    (decoy := tmp_path / "jupyter" / "kernels" / "python3").mkdir(parents=True)
+    (decoy / "kernel.json").write_text('{"argv": ["false"], "display_name": "decoy", "language": "python"}')
+    paths = [
+        notebook("bad", "raise KeyError('<planted>')", "1"),
+        notebook("quits", "import sys; sys.exit(0)", "1"),
+        notebook("dies", "import os; os._exit(1)"),
+        notebook("good", "6 * 7"),
+    ]
+    done = fxlab("report", *paths, "-o", out, env={"JUPYTER_PATH": str(tmp_path / "jupyter")})
+    assert done.returncode == 1
+    assert "failed: bad, quits, dies" in done.stderr
+    assert all("&lt;planted&gt;" in (out / name).read_text() for name in ("index.html", "bad.html"))
+    assert ">42<" in (out / "good.html").read_text()
+
+    before = contents(out)
+    slow = notebook("slow", f"open({str(tmp_path / 'started')!r}, 'w').close(); import time; time.sleep(600)")
+    process = subprocess.Popen([sys.executable, "-m", "fxlab", "report", slow, "-o", out])
+    assert wait_until((tmp_path / "started").exists, 120)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(120) == 130
+    assert contents(out) == before
+
+    assert fxlab("report", paths[-1], "--single-file", "-o", out).returncode == 0
+    assert sorted(path.name for path in contents(out)) == [".fxlab-report.json", "index.html", "mine.txt"]
+    page = (out / "index.html").read_text()
+    assert all(part in page for part in ('href="#good"', 'id="good"', ">42<"))
+
+
+def test_a_users_file_is_never_overwritten(notebook, tmp_path):
+    (tmp_path / "index.html").write_text("mine")
+    done = fxlab("report", notebook("good", "1"), "-o", tmp_path)
+    assert (done.returncode, (tmp_path / "index.html").read_text()) == (2, "mine")
+    assert "not written by fxlab" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("profle", "full", "unknown parameter 'profle'"),
+        ("profile", "fast", "unknown profile 'fast'"),
+        ("torch_version", "2.20", "torch_version must be text"),
+    ],
+)
+def test_plain_papermill_names_a_bad_parameter(tmp_path, name, value, message):
+    command = [
+        sys.executable,
+        "-m",
+        "papermill",
+        ROOT / "notebooks" / "01_read_the_source.ipynb",
+        "out.ipynb",
+    ]
+    done = subprocess.run(
+        [*command, "-p", name, value], cwd=tmp_path, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 1
+    assert message in done.stderr

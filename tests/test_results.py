@@ -1,0 +1,112 @@
+import csv
+import io
+import json
+import socket
+from pathlib import Path
+
+import pytest
+from conftest import ROOT
+
+import fxlab
+from fxlab import plots, source
+from fxlab.intervals import rate_interval, speed_ratio
+from fxlab.notebook.slow import SLOW
+from fxlab.privacy import scrub
+from fxlab.results import Result, Results
+
+FIXTURE = ROOT / "tests" / "fixtures" / "format-1.json"
+
+
+def test_format_1_opens_whole(tmp_path):
+    results = fxlab.load(FIXTURE)
+    assert [(result.remedy, result.outcome) for result in results] == [("none", "crash"), ("guard", "ok")]
+    assert results.provenance.startswith("Recorded 2026-12-25 on CPU")
+    assert "bystander: RuntimeError" in plots.timeline(results).alt
+    results.save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(FIXTURE.read_text())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_that_windows_saved_opens(tmp_path, encoding):
+    (tmp_path / "saved.json").write_text(FIXTURE.read_text(), encoding, newline="\r\n")
+    assert fxlab.load(tmp_path / "saved.json") == fxlab.load(FIXTURE)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, "cannot read"),
+        ("", "damaged"),
+        ('{"format": 1, "results": [{', "damaged"),
+        ("[1]", "not an fxlab results file"),
+        ('{"format": 2}', "format 2, newer"),
+        ('{"format": 1, "environment": {}, "results": [1]}', "list of objects"),
+        ('{"format": 1, "results": []}', "environment"),
+    ],
+)
+def test_a_bad_file_gets_a_clear_message(tmp_path, text, message):
+    if text is not None:
+        (tmp_path / "bad.json").write_text(text)
+    with pytest.raises(fxlab.FxlabError, match=message):
+        fxlab.load(tmp_path / "bad.json")
+
+
+def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
+    (path := tmp_path / "results.json").write_text("old")
+    monkeypatch.setattr("os.fsync", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fxlab.load(FIXTURE).save(path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_text_stays_text():
+    result = Result(
+        outcome="crash", detail="=1+1 <b>$x^$", remedy="$a^$", hazard="h", tracebacks={"t": "<script>"}
+    )
+    assert "<script>" not in result._repr_html_()
+    assert "<b>$" not in Results([result])._repr_html_()
+    assert next(csv.DictReader(io.StringIO(Results([result]).to_csv())))["detail"].startswith("'=")
+    assert "$a^$" in plots.grid(Results([result]))._repr_html_()  # as mathematics it would not render
+
+
+def test_a_crash_is_drawn_as_a_crash():
+    common = {"workload": "attention", "compiles": 1, "eager_calls": 0, "survivors": 3}
+    runs = [
+        {"remedy": "a", "outcome": "crash", "ktok_s": None},
+        {"remedy": "b", "outcome": "ok", "ktok_s": 5.0},
+    ]
+    axes = plots.throughput(Results({**common, **run} for run in runs)).axes[0]
+    assert [bar.get_width() for bar in axes.patches] == [5.0]
+    assert "crash in 1 of 1" in [text.get_text() for text in axes.texts]
+
+
+def test_scrub(monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "node7.example.org")
+    text = f'"{Path.home()}/a.py" /home/ada/b.py /opt/e/lib/python3.12/site-packages/torch/c.py node7 node70'
+    assert scrub({"key": [text]}) == {"key": ['"~/a.py" ~/b.py torch/c.py HOST node70']}
+
+
+def test_intervals():
+    assert rate_interval(0, 10) == pytest.approx((0, 0.2775), abs=1e-3)
+    runs = [
+        {"arm": "a", "seed": 0, "slice_ktok_s": [2, 20, 6]},
+        {"arm": "b", "seed": 0, "slice_ktok_s": [1, 10, 3]},
+    ]
+    assert speed_ratio(Results(runs), "a", "b") == (2, 2, 2, 3)
+
+
+@pytest.mark.parametrize("name", SLOW)
+def test_every_slow_experiment_is_recorded_with_its_origin(name):
+    results = fxlab.load(ROOT / "data" / "results" / f"{name}.json")
+    assert len(results) > 0
+    assert results.command.endswith(name)
+    assert results.environment.keys() >= {"torch", "python", "cpu", "cores", "gpus"}
+
+
+def test_source_is_found_by_syntax_with_true_line_numbers(tmp_path):
+    (tmp_path / "m.py").write_text("# def run():\n\nclass A:\n    def run(self):\n        return '<b>'\n")
+    listing = source.find("run", "m.py", tmp_path)
+    assert (listing.shown, listing.lines_with("return")) == ((4, 5), [5])
+    assert "&lt;b&gt;" in listing._repr_html_()
+    with pytest.raises(fxlab.FxlabError, match=r"did you mean A\.run"):
+        source.find("A.rnu", "m.py", tmp_path)

@@ -1,0 +1,143 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import cloudpickle
+import psutil
+import pytest
+from conftest import fxlab as cli
+
+import fxlab
+from fxlab.experiment.jobs import wait_until
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_hang_keeps_stacks_and_leaves_no_process(tmp_path):
+    def stuck_here():
+        child = subprocess.Popen(["sleep", "600"])
+        (tmp_path / "pids").write_text(f"{os.getpid()} {child.pid}")
+        time.sleep(600)
+
+    result = fxlab.run("nested-trace", stuck_here, timeout=4)
+    assert result.outcome == "hang"
+    assert "stuck_here" in result.tracebacks["every thread"]
+    assert wait_until(lambda: all(gone(int(pid)) for pid in (tmp_path / "pids").read_text().split()), 10)
+
+
+def test_a_death_costs_only_its_own_experiment():
+    def segfault():
+        os.kill(os.getpid(), signal.SIGSEGV)
+
+    def leave():
+        os._exit(0)
+
+    def kill_the_parent():
+        os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(600)
+
+    results = fxlab.matrix("nested-trace", [segfault, leave, kill_the_parent, "none"])
+    assert [result.outcome for result in results] == ["killed", "killed", "killed", "ok"]
+    assert "SIGSEGV" in results[0].detail
+
+
+def test_a_remedy_that_fails_proves_nothing():
+    result = fxlab.run("nested-trace", lambda: 1 / 0)
+    assert result.outcome == "invalid"
+    assert "ZeroDivisionError" in result.tracebacks["MainThread"]
+
+
+@pytest.mark.parametrize(
+    ("blocked_by", "outcome", "waited"), [("lock", "ok", True), ("sleep", "invalid", False)]
+)
+def test_a_waiting_bystander_is_told_from_a_slow_one(blocked_by, outcome, waited):
+    def remedy():
+        import threading
+
+        from fxlab.hazards import tracing
+
+        lock, trace = threading.Lock(), tracing.trace
+
+        def delayed(*args):
+            if blocked_by == "sleep" and threading.current_thread().name == "bystander":
+                time.sleep(4)
+            with lock:
+                trace(*args)
+
+        tracing.trace = delayed
+
+    result = fxlab.run("trace-vs-trace", remedy, timeout=10)
+    assert (result.outcome, result.waited) == (outcome, waited)
+
+
+def test_a_fresh_interpreter_agrees_with_a_fork():
+    assert fxlab.run("compile-vs-call", fresh=True).detail == fxlab.run("compile-vs-call").detail
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_interrupting_the_command_leaves_no_process(how):
+    command = [sys.executable, "-m", "fxlab", "matrix", "--hazard", "compile-vs-call", "--remedy", "none"]
+    process = psutil.Popen(
+        [*command, "--repeat", "500", "--json"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+    assert process.stderr.readline().startswith("[1/500]")
+    assert wait_until(lambda: len(process.children(recursive=True)) > 1, 30)
+    family = process.children(recursive=True)
+    process.send_signal(how)
+    output = process.communicate(timeout=60)[0]
+    assert wait_until(lambda: all(gone(member.pid) for member in family), 20)
+    if how == signal.SIGINT:
+        document = json.loads(output)
+        assert (process.returncode, document["format"], document["interrupted"]) == (130, 1, True)
+        assert document["results"][0].keys() >= {"hazard", "remedy", "torch", "outcome", "detail", "seconds"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["matrix", "--hazard", "nope"], "compile-vs-call, compile-vs-compile"),
+        (["matrix", "--remedy", "nope"], "none, local-wrapper"),
+        (["matrix", "--remedy", "processes"], "fxlab bench"),
+        (["matrix", "--repeat", "0"], "repeat must be"),
+        (["matrix", "--torch", "newest"], "such as '2.13.0'"),
+        (["matrix", "--torch", "2.9.0"], "2.11 or later"),
+        (["matrix", "--python", "/no/such/python"], "not an executable"),
+        (["bench", "--remedy", "nope"], "guard, processes"),
+        (["report", "nope"], "00_findings"),
+        (["exec", "nope.py"], "no such file"),
+    ],
+)
+def test_bad_input_names_the_cause(arguments, message):
+    done = cli(*arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_an_interpreter_without_torch(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True, timeout=120)
+    with pytest.raises(fxlab.FxlabError, match="No module named 'torch'"):
+        fxlab.run("nested-trace", python=tmp_path / "bin" / "python")
+
+
+@pytest.mark.parametrize(("offline", "message"), [(False, "no such release"), (True, "cannot be reached")])
+def test_a_torch_that_cannot_be_installed(tmp_path, offline, message):
+    (tmp_path / "index" / "torch").mkdir(parents=True)
+    (tmp_path / "index" / "torch" / "index.html").write_text('<a href="torch-2.11.0-py3-none-any.whl">x</a>')
+    index = "http://127.0.0.1:1/simple" if offline else (tmp_path / "index").as_uri()
+    environment = {"FXLAB_CACHE": str(tmp_path), "UV_DEFAULT_INDEX": index, "UV_HTTP_RETRIES": "0"}
+    done = cli("matrix", "--torch", "2.99.0", env=environment)
+    assert done.returncode == 2
+    assert "gigabytes" in done.stderr
+    assert message in done.stderr
+    assert not any(path.is_dir() for path in (tmp_path / "envs").iterdir())
