@@ -3,11 +3,13 @@
 python guard_cases.py [NAME ...] prints each case's outcome as JSON.
 """
 
+import copy
 import faulthandler
 import json
 import math
 import os
 import random
+import signal
 import sys
 import threading
 import time
@@ -155,7 +157,7 @@ def works_when_installed_after_wrapping_and_again_after_uninstall():
     for _ in range(2):
         guard.uninstall()
         guard.install()
-        with parked(lambda: fx.symbolic_trace(lambda x: x.sin())):
+        with parked(lambda: fx.symbolic_trace(lambda x: x + 1)):
             assert fast(torch.ones(2)).tolist() == [2, 2]
     guard.uninstall()
     assert fast(torch.ones(2)).tolist() == [2, 2]
@@ -167,9 +169,9 @@ def works_when_installed_after_wrapping_and_again_after_uninstall():
 def works_in_a_child_forked_during_another_threads_trace():
     guard.install()
     a_compile()
-    with parked(lambda: fx.symbolic_trace(lambda x: x.sin())):
+    with parked(lambda: fx.symbolic_trace(lambda x: x + 1)):
         if (pid := os.fork()) == 0:
-            faulthandler.dump_traceback_later(WAIT, exit=True)
+            signal.alarm(WAIT)
             works = False
             try:
                 works = (
@@ -277,7 +279,8 @@ def config_reaches_workers_exactly_as_without_the_guard():
 def export_runs_beside_compiled_calls():
     guard.install()
     model, x = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), torch.ones(2)
-    fast = compiled(lambda t: model(t))
+    twin = copy.deepcopy(model)  # export swaps the parameters of the module that it is given
+    fast = compiled(lambda t: twin(t))
     expected = fast(x)
     with parked(lambda: torch.export.export(model, (x,))) as exported:
         assert torch.equal(fast(x), expected)

@@ -180,7 +180,7 @@ class _Patch(ContextDecorator):
             _push(_entry(self.config, key), value, self, shared=True)
 
     def __exit__(self, *exc_info: object) -> None:
-        if plain := vars(self).pop("_plain", None):
+        if plain := self.__dict__.pop("_plain", None):
             return plain.__exit__(*exc_info)
         for key in self.changes:
             _pop(_entry(self.config, key), self)

@@ -69,7 +69,7 @@ def attach(watcher: Watcher) -> None:
         return raising
 
     # compile_wrapper reads this setting only once it has found the flag set.
-    type(torch._dynamo.config).error_on_nested_fx_trace = property(read_before_raising)  # type: ignore[attr-defined]
+    type(torch._dynamo.config).error_on_nested_fx_trace = property(read_before_raising)
 
 
 def _through(listener: Any, original: Any) -> Any:

@@ -14,10 +14,10 @@ import pandas
 from IPython.display import HTML, display
 
 from ..paths import shipped
-from ..results import Result, Results, load
+from ..results import Result, Results
 from . import parameters
 from .experiments import Experiments
-from .slow import SLOW
+from .slow import SLOW, recording
 
 PROSE_TORCH = "2.11.0"
 RESULTS_VARIABLE = "FXLAB_RESULTS"  # set by `fxlab report`: where to put what a notebook keeps
@@ -46,7 +46,7 @@ class Lab(Experiments):
         return kept
 
     def recorded(self, name: str) -> Results:
-        results = load(shipped("data") / "results" / f"{name}.json")
+        results = recording(name)
         _note(f"{results.provenance}, by `{results.command}`.")
         return self.keep(f"recorded-{name}", results)
 
@@ -71,10 +71,10 @@ class Lab(Experiments):
     def expect(self, results: Result | Iterable[Result]) -> None:
         """Check outcomes against those known for this torch. An unknown torch is new, not failed."""
         found = [results] if isinstance(results, Result) else list(results)
-        known = json.loads((shipped("data") / "expectations.json").read_text()).get(self.torch, {})
+        known = _expectations(self.torch)
         new, surprises = 0, []
         for result in found:
-            expected = known.get(result.remedy, {}).get(result.hazard)
+            expected = known.get((result.hazard, result.remedy))
             if expected is None:
                 new += 1
             elif result.outcome != expected and not _up_to_the_machine(result):
@@ -90,6 +90,12 @@ class Lab(Experiments):
             )
         else:
             _note(f"Checked: as expected on torch {self.torch} ({len(found)} of {len(found)}).", ok=True)
+
+
+def _expectations(torch: str) -> dict[tuple[str, str], str]:
+    """The recorded outcomes on this release, by hazard and remedy."""
+    known = [*recording("versions").where(torch=torch), *recording("whole-grid").where(torch=torch)]
+    return {(result.hazard, result.remedy): result.outcome for result in known}
 
 
 def _up_to_the_machine(result: Result) -> bool:

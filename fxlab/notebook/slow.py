@@ -17,12 +17,21 @@ from ..errors import require_choice
 from ..experiment.throughput import REMEDIES
 from ..paths import shipped
 from ..remedies import STRATEGIES, WORKAROUNDS
-from ..results import Result, Results
+from ..results import Result, Results, load
 from .experiments import Experiments
 
 RELEASES = ("2.11.0", "2.12.1", "2.13.0", "2.14.1", "2.15.0", "2.16.0")
 STUDIED = ("2.11.0", "2.13.0", "2.16.0")
-PRECOMPILED = {"arm": "precompiled", "remedy": "none", "precompile": True}
+CONTENDERS = [
+    "none",
+    "disable-check",
+    "patch-trace",
+    "module-proxy",
+    "lock-every-call",
+    "force-compile",
+    "guard",
+]
+PRECOMPILED: dict[str, Any] = {"arm": "precompiled", "remedy": "none", "precompile": True}
 HUNT: list[dict[str, Any]] = [
     {"arm": "force-compile, roomy limit", "remedy": "force-compile", "recompile_limit": 32},
     {"arm": "force-compile, limit 8", "remedy": "force-compile", "recompile_limit": 8},
@@ -40,7 +49,7 @@ HUNT: list[dict[str, Any]] = [
         "per_thread_graphs": True,
     },
 ]
-HUNT_LENGTHS = (1280, 1536, 1792, 2048)
+HUNT_LENGTHS = (1152, 1280, 1408, 1536, 1792, 2048)
 
 SLOW: dict[str, Callable[[Experiments], Results]] = {}
 
@@ -111,7 +120,7 @@ def scaling(lab: Experiments) -> Results:
 
 @slow
 def hunt(lab: Experiments) -> Results:
-    return lab.bench(HUNT, 2, workload="attention", lengths=HUNT_LENGTHS, slices=4)
+    return lab.bench(HUNT, workload="attention", lengths=HUNT_LENGTHS, slices=6)
 
 
 @slow
@@ -237,6 +246,10 @@ def soak(lab: Experiments) -> Results:
         return [there.study("soak", remedy=remedy, threads=8, operations=500) for remedy in ("none", "guard")]
 
     return _across(STUDIED, lab, both)
+
+
+def recording(name: str) -> Results:
+    return load(shipped("data") / "results" / f"{name}.json")
 
 
 def record(names: list[str]) -> None:

@@ -63,7 +63,7 @@ def throughput(results: Results, title: str = "Steady-state throughput") -> Plot
             axes.text(x + top * 0.03, row, failed, va="center", color=RED, fontsize=9)
         plot.alt += f" {name}: {f'{statistics.median(rates):.3g} Ktok/s' if rates else 'no figure'} {failed}."
         for offset, count in enumerate(("compiles", "eager_calls", "survivors")):
-            place = {"transform": axes.get_yaxis_transform(), "ha": "center", "fontsize": 8.5}
+            place: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "ha": "center", "fontsize": 8.5}
             axes.text(1.07 + 0.13 * offset, row, _span(runs, count), va="center", **place)
             if row == 0:
                 axes.text(

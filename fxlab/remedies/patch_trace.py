@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from types import FunctionType
 from typing import Any
 
 _this_thread = threading.local()
@@ -28,6 +29,6 @@ def patch() -> None:
 
     module.Tracer.trace = trace_and_remember
     # Still ask the old check: flex_attention and cond clear the flag on purpose, to compile in a trace.
-    module._shared_check = type(check)(shared_check.__code__, vars(module))
+    module._shared_check = FunctionType(shared_check.__code__, vars(module))
     module._this_thread = _this_thread
     shared_check.__code__ = check.__code__  # reaches functions that are already wrapped

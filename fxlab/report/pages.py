@@ -15,7 +15,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
 from .. import plots
-from ..paths import shipped
+from ..notebook.slow import CONTENDERS, recording
 from ..privacy import scrub
 from ..results import Results, load
 from .execute import Executed
@@ -72,16 +72,16 @@ def _scrub_text(page: str) -> str:
 def _front_figures(results: Path) -> list[Markup]:
     """This report's own results where its notebooks made them, and otherwise the shipped recordings."""
 
-    def best(live: str, recording: str) -> Results:
+    def best(live: str, recorded: str) -> Results:
         if (results / f"{live}.json").exists():
             found = load(results / f"{live}.json")
             found.recorded = False
             return found
-        return load(shipped("data") / "results" / f"{recording}.json").where(torch="2.11.0")
+        return recording(recorded).where(torch="2.11.0")
 
     figures = [
         plots.grid(
-            best("fix-grid", "whole-grid").where(remedy=FRONT_REMEDIES),
+            best("fix-grid", "whole-grid").where(remedy=CONTENDERS),
             "Each hazard, forced, under each remedy",
         ),
         plots.throughput(
@@ -89,17 +89,6 @@ def _front_figures(results: Path) -> list[Markup]:
         ),
     ]
     return [Markup(figure._repr_html_()) for figure in figures]
-
-
-FRONT_REMEDIES = [
-    "none",
-    "disable-check",
-    "patch-trace",
-    "module-proxy",
-    "lock-every-call",
-    "force-compile",
-    "guard",
-]
 
 
 def _markdown(text: str) -> Markup:

@@ -53,11 +53,16 @@ def perform(remedy: str, threads: int, operations: int, seed: int = 0) -> dict[s
         "make_fx": lambda: torch.allclose(make_fx(step)(x)(x), step_x),
     }
     draws: list[float] = []
+
+    def keep_a_draw() -> bool:
+        draws.extend(draw())
+        return True  # judged at the end
+
     light: dict[str, Callable[[], object]] = {
         "warm call": lambda: stage.runs_compiled(warm, x, step_x),
         "module call": lambda: torch.allclose(net(x), net_x),
         "block mask": lambda: torch.equal(causal_blocks(), blocks),
-        "random draw": lambda: draws.extend(draw()) or True,
+        "random draw": keep_a_draw,
         "is_compiling": lambda: not torch.compiler.is_compiling(),
     }
     log: list[tuple[str, str]] = []

@@ -51,7 +51,7 @@ class Bystander:
             "warm call": lambda: self.stage.runs_compiled(self.fast, self.x, self.expected[0]),
             "module call": lambda: torch.equal(self.layer(self.x), self.expected[1]),
             "block mask": lambda: torch.equal(causal_blocks(), self.expected[2]),
-            "random draw": lambda: self.draws.append((stop, draw())) or True,
+            "random draw": lambda: self.draw_for(stop),
         }
         for name, task in tasks.items():
             stop["doing"] = name
@@ -61,6 +61,10 @@ class Bystander:
                 stop[name], stop["error"] = "crash", summary(error)
                 self.stage.tracebacks.setdefault(summary(error), traceback.format_exc())
         del stop["doing"]
+
+    def draw_for(self, stop: dict[str, Any]) -> bool:
+        self.draws.append((stop, draw()))
+        return True  # judged once the compile has ended
 
     def mark_rewound_draws(self) -> None:
         """A draw was rewound if its number comes up again, during the compile or after it."""
