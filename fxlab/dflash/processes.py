@@ -19,8 +19,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import remedies
 from ..experiment import timeline
+from ..experiment.jobs import wait_until
 from ..experiment.verdicts import summary
 from ..experiment.worker import die_with_parent
+from ..paths import write_atomically
 from . import devices, forward_only
 from .attention import Attention
 from .batches import WAIT_SECONDS, Feed
@@ -99,7 +101,6 @@ def _work(settings: Settings, rank: int) -> dict[str, Any]:
         torch._dynamo.config.optimize_ddp = False
         replica.train(lap, feed, backward, anyone)
         feed.close()
-    distributed.destroy_process_group()
     return {
         "lap": dataclasses.asdict(lap),
         "counts": attention.counts(),
@@ -115,7 +116,11 @@ def _rank_main(encoded: str) -> None:
         report = _work(Settings(**{**fields, "lengths": tuple(fields["lengths"])}), rank)
     except Exception as error:
         report = {"error": summary(error), "traceback": traceback.format_exc()}
-    (Path(os.environ["FXLAB_SCRATCH"]) / f"rank-{rank}.json").write_text(json.dumps({"name": name, **report}))
+    folder, world = Path(os.environ["FXLAB_SCRATCH"]), int(os.environ["WORLD_SIZE"])
+    write_atomically(folder / f"rank-{rank}.json", json.dumps({"name": name, **report}))
+    # Destroying a gloo group can deadlock on the GIL, so the ranks just leave, once all have finished.
+    if "error" not in report:
+        wait_until(lambda: len(list(folder.glob("rank-*.json"))) == world, WAIT_SECONDS)
     os._exit(1 if "error" in report else 0)
 
 

@@ -16,7 +16,7 @@ MOST_EVENTS = 28
 
 def timeline(result: Result | Results, title: str | None = None) -> Plot:
     """Events are evenly spaced, since a race is about order. A long record is cut round its first error."""
-    source = result.provenance if isinstance(result, Results) else f"torch {result.get('torch')}"
+    source = result.provenance if isinstance(result, Results) else f"On torch {result.get('torch')}"
     one = result[0] if isinstance(result, Results) and result else result
     everything = one.get("timeline") if isinstance(one, dict) else None
     if not everything or not isinstance(one, dict):
@@ -37,7 +37,7 @@ def timeline(result: Result | Results, title: str | None = None) -> Plot:
         own = [(x, event) for x, event in enumerate(events) if event["thread"] == thread]
         _draw_lane(lanes, row, own, len(events), width * 13 / len(events))
     lanes.set_yticks(range(len(threads)), map(literal, threads))
-    tidy(lanes, ylim=(len(threads) - 0.4, -0.5), xlim=(-0.5, len(events) - 0.3))
+    tidy(lanes, ylim=(len(threads) - 0.35, -0.5), xlim=(-0.5, len(events) - 0.3))
     seen = [int(event["flag"]) for event in events]
     flag.step(range(len(events)), seen, where="post", color=BLUE, marker="o", markersize=4)
     flag.set_yticks([0, 1], ["flag False", "flag True"])
@@ -69,7 +69,6 @@ def _draw_lane(
             axes.text(begin + 0.04, top + 0.14, literal(label), va="center", fontsize=8.5)
 
     axes.axhline(row, color="#DDDDDD", linewidth=0.8, zorder=0)
-    notes = 0
     for x, event in events:
         if event["kind"] == "begin":
             open_spans.append((x, event["what"]))
@@ -84,17 +83,12 @@ def _draw_lane(
             axes.plot(
                 x, row, "X" if failed else "o", color=RED if failed else GREY, markersize=11 if failed else 5
             )
-            text = textwrap.shorten(event["what"], 72 if failed else 40, placeholder=" …")
             side = "right" if x > end * 0.65 else "left" if x < end * 0.35 else "center"
-            axes.text(
-                x,
-                row + 0.26 + 0.17 * (notes % 2),
-                literal(text),
-                ha=side,
-                va="center",
-                fontsize=8.5,
-                color=RED if failed else "black",
-            )
-            notes += 1
+            if failed:
+                text = textwrap.shorten(event["what"], 90, placeholder=" …")
+                axes.text(x, row + 0.44, literal(text), ha=side, va="top", fontsize=8.5, color=RED)
+            else:
+                text = textwrap.fill(event["what"], max(int(characters), 12), max_lines=2, placeholder=" …")
+                axes.text(x, row + 0.1, literal(text), ha="center", va="top", fontsize=8)
     while open_spans:
         close(end - 0.5)

@@ -9,8 +9,9 @@ from typing import Any
 import numpy
 
 from ..errors import FxlabError
+from ..intervals import speed_ratio
 from ..results import Result, Results
-from .style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY, YELLOW, Plot, literal, new_plot, tidy
+from .style import BLUE, GREEN, GREY, ORANGE, PALE, PURPLE, RED, SKY, YELLOW, Plot, literal, new_plot, tidy
 
 THREAD_STYLES = ((BLUE, "-"), (ORANGE, "--"), (GREEN, ":"), (PURPLE, "-."))
 
@@ -35,53 +36,47 @@ def throughput(results: Results, title: str = "Steady-state throughput") -> Plot
         raise FxlabError("there are no results to draw")
     key = "arm" if all("arm" in result for result in results) else "remedy"
     arms = {name: results.where(**{key: name}) for name in dict.fromkeys(result[key] for result in results)}
-    source = f"Bars: medians. Dots: timed slices. Workload: {results[0].workload}. {results.provenance}."
-    plot = new_plot(title, source, "", 8.6, 1.0 + 0.36 * len(arms))
-    axes = plot.subplots()
+    baseline = next(
+        (name for name, runs in arms.items() if key == "arm" and name.startswith("guard") and slices(runs)),
+        None,
+    )
+    source = "Bars: medians; yellow if some calls silently ran unfused. Dots: timed slices."
+    if baseline:
+        source += f" Ratio: against '{baseline}' in the same turns, which cancels the machine's drift."
+    source += f"\nWorkload: {results[0].workload}. {results.provenance}."
+    plot = new_plot(title, source, "", 9, 1.0 + 0.34 * len(arms))
+    axes, numbers = plot.subplots(1, 2, sharey=True, width_ratios=[3, 2])
     top = max(slices(results), default=1.0)
     for row, (name, runs) in enumerate(arms.items()):
-        rates = slices(runs)
-        failures = Counter(run.outcome for run in runs if run.ktok_s is None)
-        failed = ", ".join(f"{outcome} in {count} of {len(runs)}" for outcome, count in failures.items())
-        if rates:
-            colour = YELLOW if any(run.outcome == "uncompiled" for run in runs) else SKY
-            axes.barh(
-                row,
-                statistics.median(rates),
-                0.66,
-                color=colour,
-                hatch="//" * bool(failed),
-                edgecolor="white",
-            )
-            axes.plot(rates, [row] * len(rates), ".", color="black", markersize=3, alpha=0.55)
-            axes.text(
-                max(rates) + top * 0.02, row, f"{statistics.median(rates):.3g}", va="center", fontsize=9
-            )
-        if failed:
-            x = max(rates) + top * 0.13 if rates else top * 0.02
-            axes.plot(x, row, "X", color=RED, markersize=9)
-            axes.text(x + top * 0.03, row, failed, va="center", color=RED, fontsize=9)
-        plot.alt += f" {name}: {f'{statistics.median(rates):.3g} Ktok/s' if rates else 'no figure'} {failed}."
-        for offset, count in enumerate(("compiles", "eager_calls", "survivors")):
-            place: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "ha": "center", "fontsize": 8.5}
-            axes.text(1.07 + 0.13 * offset, row, _span(runs, count), va="center", **place)
-            if row == 0:
-                axes.text(
-                    1.07 + 0.13 * offset,
-                    -0.6,
-                    ("graphs", "eager\ncalls", "alive")[offset],
-                    color=GREY,
-                    **place,
-                )
+        failed = _draw_bar(axes, row, runs, top)
+        median = f"{statistics.median(slices(runs)):.3g}" if slices(runs) else "-"
+        ratio = speed_ratio(results, name, baseline) if baseline else None
+        cells = [median, f"{ratio.median:.2f}" if ratio and ratio.pairs else "-"]
+        cells += [_span(runs, count) for count in ("compiles", "eager_calls", "survivors")]
+        for column, cell in enumerate(cells):
+            numbers.text(column, row, cell, ha="center", va="center", fontsize=9)
+        plot.alt += f" {name}: {f'{median} Ktok/s' if slices(runs) else 'no figure'} {failed}."
     axes.set_yticks(range(len(arms)), map(literal, arms))
-    mixed = any(slices(runs) and any(run.ktok_s is None for run in runs) for runs in arms.values())
-    tidy(
-        axes,
-        xlim=(0, top * (1.5 if mixed else 1.13)),
-        ylim=(len(arms) - 0.5, -0.5),
-        xlabel="Ktok/s in steady state",
-    )
+    tidy(axes, xlim=(0, top * 1.04), ylim=(len(arms) - 0.5, -0.5), xlabel="Ktok/s in steady state")
+    numbers.set_xticks(range(5), ["Ktok/s", "ratio", "graphs", "eager\ncalls", "alive"])
+    numbers.set_xlim(-0.5, 4.5)
+    numbers.tick_params(length=0, labelsize=8.5, labeltop=True, labelbottom=False, labelcolor=GREY)
+    numbers.spines[:].set_visible(False)
     return plot
+
+
+def _draw_bar(axes: Any, row: int, runs: Results, top: float) -> str:
+    """Returns how the arm's runs failed, if any did."""
+    failures = Counter(run.outcome for run in runs if run.ktok_s is None)
+    failed = ", ".join(f"{outcome} in {count} of {len(runs)}" for outcome, count in failures.items())
+    if rates := slices(runs):
+        colour = PALE if failed else YELLOW if "uncompiled" in runs.outcomes() else SKY
+        axes.barh(row, statistics.median(rates), 0.66, color=colour)
+        axes.plot(rates, [row] * len(rates), ".", color="black", markersize=3, alpha=0.55)
+    if failed:
+        axes.plot(top * 0.03, row, "X", color=RED, markersize=9)
+        axes.text(top * 0.07, row, failed, va="center", color=RED, fontsize=9)
+    return failed
 
 
 def reported(figures: list[dict[str, Any]], title: str) -> Plot:
@@ -116,7 +111,13 @@ def over_time(results: Results, title: str) -> Plot:
     handles = {
         line.get_label(): line for axes in panels for line in axes.lines if line.get_label().startswith("d")
     }
-    plot.legend(list(handles.values()), list(handles), loc="outside right center", fontsize=8, frameon=False)
+    plot.legend(
+        [handles[name] for name in sorted(handles)],
+        sorted(handles),
+        loc="outside right center",
+        fontsize=8,
+        frameon=False,
+    )
     return plot
 
 
