@@ -141,7 +141,7 @@ def fork_speed(lab: Experiments) -> Results:
 
 @slow
 def on_demand(lab: Experiments) -> Results:
-    """The incident's race 100 times on a quiet machine, 100 with every core busy, and 100 on one thread."""
+    """The incident's race 100 times, 100 more with every core kept busy, and 100 on one thread."""
 
     def hundred(arm: str, **options: Any) -> list[Result]:
         return [Result(lab.run("compile-vs-call", **options), arm=arm) for _ in range(100)]
