@@ -91,7 +91,7 @@ class Stage:
 
     def outlast_holder(self) -> None:
         """The bystander's gate: let the holder go, and stay here until it has finished."""
-        self.note("stays until the holder ends")
+        self.note("outlasts the holder")
         self._holder_may_go.set()
         if not self._holder_done.wait(self.patience):
             self.failures.append(("", Invalid("the holder did not finish while the bystander stayed")))

@@ -21,16 +21,20 @@ class _Trace:
     thread: threading.Thread = field(default_factory=threading.current_thread)
     ended: threading.Event = field(default_factory=threading.Event)
     position: tuple[int, int] = (0, 0)
-    since: float = 0.0
+    looked_at: float = 0.0
+    still_for: float = 0.0
 
     def cannot_go_on(self) -> bool:
         """Whether this trace may be waiting for the calling thread, so that waiting back would deadlock."""
         frame = sys._current_frames().get(self.thread.ident or 0)
         if frame is None or not self.thread.is_alive() or _is_joining(frame, threading.current_thread()):
             return True
-        if (position := (id(frame), frame.f_lasti)) != self.position:
-            self.position, self.since = position, time.monotonic()
-        if time.monotonic() - self.since < STALL_SECONDS:
+        now, position = time.monotonic(), (id(frame), frame.f_lasti)
+        # A long gap between looks means that the whole process was paused, which is no stall.
+        gap = min(now - self.looked_at, 2 * POLL_SECONDS)
+        self.still_for = self.still_for + gap if position == self.position else 0.0
+        self.position, self.looked_at = position, now
+        if self.still_for < STALL_SECONDS:
             return False
         warnings.warn(
             f"fxlab.guard: the trace in thread {self.thread.name!r} has not moved for {STALL_SECONDS:g} s, "

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from ..errors import FxlabError
@@ -30,6 +31,7 @@ SAVE_EVERY_SECONDS = 1.0
 class Span:
     thread: str
     what: str
+    within: str
     stack: traceback.StackSummary
     ended: float | None = None
 
@@ -63,9 +65,11 @@ class Watcher:
 
     @contextlib.contextmanager
     def span(self, kind: str, subject: str) -> Iterator[None]:
-        stack = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
-        span = Span(threading.current_thread().name, f"{kind} {subject}", stack)
+        frames = (pair for pair in traceback.walk_stack(None) if not _is_ours(pair[0]))
+        stack = traceback.StackSummary.extract(frames, lookup_lines=False)
         mine = self._spans.setdefault(threading.get_ident(), [])
+        within = f", during {mine[0].what}" if mine else ""
+        span = Span(threading.current_thread().name, f"{kind} {subject}", within, stack)
         mine.append(span)
         self.timeline.note(span.what, "begin", **({"flag": True} if kind == "trace" else {}))
         self.save(now=len(mine) == 1 and kind == "compile")
@@ -121,7 +125,7 @@ class Watcher:
             "what": what,
             "raised": raised,
             "culprit": holder.thread if holder else None,
-            "culprit_was_in": holder.what if holder else None,
+            "culprit_was_in": holder.what + holder.within if holder else None,
             "culprit_stack": "".join(holder.stack.format()[::-1]) if holder else None,
             "certain": certain and holder is not None,
         }
@@ -175,6 +179,10 @@ class Watcher:
         if self.failures or self.over_limit:
             return "uncompiled", "some calls silently ran in eager mode"
         return "ok", "no thread was seen to fail"
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(("fxlab.", "contextlib"))
 
 
 def _say(text: str) -> None:

@@ -9,12 +9,7 @@ from traceback import FrameSummary
 from typing import Any
 
 EVENTS_SHOWN = 16
-PLUMBING = (
-    f"{os.sep}torch{os.sep}",
-    f"{os.sep}fxlab{os.sep}live",
-    f"{os.sep}fxlab{os.sep}guard",
-    "contextlib.py",
-)
+TORCH = f"{os.sep}torch{os.sep}"
 
 
 def headline(failure: dict[str, Any]) -> str:
@@ -31,12 +26,10 @@ def failure(found: dict[str, Any], stack: Sequence[FrameSummary], events: list[d
     lines = [headline(found)]
     if stack:
         lines.append(f"  Stack of {found['culprit']} (most recent call last):")
-    for plumbing, group in itertools.groupby(
-        stack, lambda frame: any(part in frame.filename for part in PLUMBING)
-    ):
+    for in_torch, group in itertools.groupby(stack, lambda frame: TORCH in frame.filename):
         frames = [f'    File "{frame.filename}", line {frame.lineno}, in {frame.name}' for frame in group]
-        if plumbing and len(frames) > 3:
-            frames[1:-1] = [f"    ... {len(frames) - 2} more frames ..."]
+        if in_torch and len(frames) > 3:
+            frames[1:-1] = [f"    ... {len(frames) - 2} more frames in torch ..."]
         lines += frames
     lines.append("  Timeline:")
     lines += [

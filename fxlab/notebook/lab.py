@@ -58,11 +58,18 @@ class Lab(Experiments):
         _note(f"{results.provenance}.")
         return results
 
-    def claim(self, text: str, holds: object, everywhere: bool = False) -> None:
-        """Back the prose. A claim must hold on the prose's torch; on another, say whether it does."""
-        if not holds and (everywhere or self.torch == PROSE_TORCH):
+    def check(self, text: str, holds: object) -> None:
+        """Back the prose with something that must hold on every torch."""
+        if not holds:
             raise AssertionError(f"This does not hold on torch {self.torch}: {text}")
-        _note(f"Checked: {text}" if holds else f"Not so on torch {self.torch}: {text}", ok=bool(holds))
+        _note(f"Checked: {text}", ok=True)
+
+    def claim(self, text: str, holds: object) -> None:
+        """The same, for something that must hold on the prose's torch. On another, say whether it does."""
+        if holds or self.torch == PROSE_TORCH:
+            self.check(text, holds)
+        else:
+            _note(f"Not so on torch {self.torch}: {text}", ok=False)
 
     def title(self, finding: str, topic: str) -> str:
         """A plot's title states the finding on the prose's torch, and only the topic on another."""

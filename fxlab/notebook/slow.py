@@ -200,7 +200,7 @@ def versions(lab: Experiments) -> Results:
 def flag_by_version(lab: Experiments) -> Results:
     def describe(there: Experiments) -> list[Result]:
         uses = source.flag_uses(there.torch_folder)
-        names = [name for name in source.FLAG_NAMES if any(name in use["code"] for use in uses)]
+        names = [name for name in source.FLAG_NAMES if any(use["code"].startswith(name) for use in uses)]
         census = there.study("census", activity="compile")
         return [
             Result(

@@ -11,7 +11,7 @@ from ..errors import FxlabError
 from ..results import Result, Results
 from .style import BLUE, GREY, ORANGE, RED, SKY, Plot, literal, new_plot, tidy
 
-MOST_EVENTS = 28
+MOST_EVENTS = 16
 
 
 def timeline(result: Result | Results, title: str | None = None) -> Plot:
@@ -34,8 +34,11 @@ def timeline(result: Result | Results, title: str | None = None) -> Plot:
     )
     lanes, flag = plot.subplots(2, sharex=True, height_ratios=[1.6 * len(threads), 1])
     for row, thread in enumerate(threads):
-        own = [(x, event) for x, event in enumerate(events) if event["thread"] == thread]
-        _draw_lane(lanes, row, own, len(events), width * 13 / len(events))
+        # Earlier events are drawn off to the left, so that a span that is still open shows as open.
+        own = [
+            (x - start, e) for x, e in enumerate(everything[: start + len(events)]) if e["thread"] == thread
+        ]
+        _draw_lane(lanes, row, own, len(events), width * 12 / len(events))
     lanes.set_yticks(range(len(threads)), map(literal, threads))
     tidy(lanes, ylim=(len(threads) - 0.35, -0.5), xlim=(-0.5, len(events) - 0.3))
     seen = [int(event["flag"]) for event in events]
@@ -58,13 +61,16 @@ def _draw_lane(
 
     def close(x: float) -> None:
         begin, what = open_spans.pop()
+        if x < 0:
+            return
+        begin = max(begin, -0.5)
         depth, inner = min(len(open_spans), 1), what.startswith(("parked", "trace "))
         top = row - 0.4 + 0.27 * depth
         axes.barh(
             top, x - begin, 0.26, begin, align="edge", color=ORANGE if inner else SKY, edgecolor="white"
         )
         if len(open_spans) < 2:
-            room = max(int((x - begin) * characters), 6)
+            room = max(int((x - begin) * characters), 2)
             label = what if len(what) <= room else f"{what[: room - 1]}…"
             axes.text(begin + 0.04, top + 0.14, literal(label), va="center", fontsize=8.5)
 
@@ -73,13 +79,14 @@ def _draw_lane(
         if event["kind"] == "begin":
             open_spans.append((x, event["what"]))
         elif event["kind"] == "end":
-            if not open_spans:  # it began before the part that is drawn
-                open_spans.append((-0.5, event["what"]))
-            close(x)
+            if open_spans:
+                close(x)
         else:
             failed = event["kind"] == "error"
             while failed and open_spans:
                 close(x)
+            if x < 0:
+                continue
             axes.plot(
                 x, row, "X" if failed else "o", color=RED if failed else GREY, markersize=11 if failed else 5
             )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 import nbformat
 import papermill
+from traitlets.config import Config
 
 from ..experiment.verdicts import summary
 
@@ -42,6 +44,7 @@ class Executed:
 def execute(path: Path, parameters: dict[str, str], folder: Path) -> Executed:
     output, error, start = folder / path.name, None, time.monotonic()
     logging.getLogger("papermill").setLevel(logging.CRITICAL)  # a failure is reported once, by the caller
+    sockets = tempfile.TemporaryDirectory(prefix="fxlab-kernel-")  # private, unlike a TCP port
     try:
         papermill.execute_notebook(
             path,
@@ -51,11 +54,14 @@ def execute(path: Path, parameters: dict[str, str], folder: Path) -> Executed:
             progress_bar={"desc": path.stem, "leave": False} if sys.stderr.isatty() else False,
             request_save_on_cell_execute=False,
             execution_timeout=CELL_SECONDS,
+            config=Config(KernelManager={"transport": "ipc", "ip": f"{sockets.name}/kernel"}),
         )
     except papermill.PapermillExecutionError as failure:
         error = f"{failure.ename}: {failure.evalue}"
     except Exception as failure:  # a dead kernel, or a file that is no notebook
         error = summary(failure)
+    finally:
+        sockets.cleanup()
     notebook = nbformat.read(output, 4) if output.exists() else nbformat.v4.new_notebook()
     output.unlink(missing_ok=True)
     notebook.cells = [

@@ -9,15 +9,17 @@ from ..dflash.crew import Crew
 from ..experiment.trial import keep_device_guard_alive
 
 
+def scale_for_bucket(x: torch.Tensor, scales: list[int], bucket: int) -> torch.Tensor:
+    return x * scales[bucket]
+
+
 def perform() -> dict[str, Any]:
     keep_device_guard_alive()
-    embed = torch.compile(lambda table, token: table[token], backend="eager")
-    table, one_at_a_time = torch.zeros(10, 4), threading.Lock()
-    embed(table, torch.tensor([0]))
+    fast, one_at_a_time = torch.compile(scale_for_bucket, backend="eager", dynamic=False), threading.Lock()
 
     def drafter(worker: int) -> None:
         with one_at_a_time:
-            embed(table, torch.tensor([10 + worker]))
+            fast(torch.ones(4), [1, 2], 2)
 
     crew = Crew(3)
     crew.run(drafter)
