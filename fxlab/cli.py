@@ -55,6 +55,9 @@ def _parser() -> argparse.ArgumentParser:
         "folder", nargs="?", type=Path, metavar="DIR", help="copy them here first, never overwriting"
     )
 
+    for option in ("--ip", "--port"):  # or their values would be taken for DIR
+        lab.add_argument(option, help="passed to JupyterLab")
+
     matrix = command("matrix", "force each hazard under each remedy")
     matrix.add_argument("--hazard", metavar="ID", help="default: all", **several)
     matrix.add_argument("--remedy", metavar="ID", help="default: all", **several)
@@ -149,7 +152,8 @@ def _report(options: argparse.Namespace) -> int:
 def _lab(options: argparse.Namespace) -> int:
     from .report.jupyter import open_lab
 
-    return open_lab(options.folder, options.unknown)
+    address = [f"--{name}={value}" for name in ("ip", "port") if (value := getattr(options, name))]
+    return open_lab(options.folder, address + options.unknown)
 
 
 def _matrix(options: argparse.Namespace) -> int:

@@ -8,6 +8,7 @@ import faulthandler
 import json
 import math
 import os
+import pickle
 import random
 import signal
 import sys
@@ -383,6 +384,44 @@ def a_reused_graph_is_one_whose_guards_pass():
     with parked(lambda: fast(torch.ones(2), 2)):
         futures = [ThreadPoolExecutor(1).submit(fast, torch.ones(2), n) for n in (2, 3)]
     assert [future.result(WAIT).tolist() for future in futures] == [[2, 2], [3, 3]]
+
+
+@case
+def compiled_code_may_use_what_the_guard_patches():
+    def replays(x):
+        state = random.getstate()
+        random.setstate(state)
+        torch.random.set_rng_state(torch.random.get_rng_state())
+        return x + 1
+
+    def patches(x):
+        with torch._dynamo.config.patch(recompile_limit=3):
+            return x + torch._dynamo.config.recompile_limit
+
+    def annotates(x):
+        with fx.traceback.annotate({"a": 1}):
+            return x + torch.compiler.is_compiling() + torch.compiler.is_exporting()
+
+    def starts_a_thread(x):
+        (thread := threading.Thread(target=int)).start()
+        thread.join(WAIT)
+        return x + 1
+
+    def attempt(function, **options):
+        torch._dynamo.reset()
+        try:
+            return compiled(function, "eager", **options)(torch.ones(1)).item()
+        except torch._dynamo.exc.Unsupported:
+            return "unsupported"
+
+    def observe():
+        functions = (replays, patches, annotates, starts_a_thread)
+        return [(attempt(function), attempt(function, fullgraph=True)) for function in functions]
+
+    expected = observe()
+    guard.install()
+    assert observe() == expected, (observe(), expected)
+    assert pickle.loads(pickle.dumps(fx.traceback)) is fx.traceback
 
 
 def run_forked(name):

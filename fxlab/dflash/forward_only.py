@@ -73,8 +73,10 @@ def attend_freely(
     lap.begin()
     pace, outputs = random.Random(f"{settings.seed} {worker}"), []
     for index in range(len(batches)):
+        if settings.lockstep:
+            meet()
         outputs.append(attend(index))
-        # Threads meet a new length at different times, so one compiles while the others make warm calls.
+        # Each moves on at its own time, so one compiles while the others make warm calls.
         move_on_at = lap.now() + pace.uniform(0, LONGEST_STAY_SECONDS)
         while index < len(batches) - 1 and lap.now() < move_on_at:
             attend(index)

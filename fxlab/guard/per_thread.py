@@ -9,6 +9,7 @@ and tracebacks keep their line numbers.
 from __future__ import annotations
 
 import ast
+import importlib
 import inspect
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -32,8 +33,10 @@ def localise(edits: Edits, module: ModuleType, initial: Mapping[str, Callable[[]
     for function, code in _recompiled(module, initial):
         edits.replace(function, "__code__", code)
     # Other modules write `module.name = value`; a property on the module's class catches that.
-    properties = {name: _forward(store, name) for name in initial}
-    edits.replace(module, "__class__", type("module", (type(module),), properties))
+    members: dict[str, object] = {name: _forward(store, name) for name in initial}
+    # cloudpickle knows modules by their exact type.
+    members["__reduce__"] = lambda self: (importlib.import_module, (self.__name__,))
+    edits.replace(module, "__class__", type("module", (type(module),), members))
 
 
 def _forward(store: threading.local, name: str) -> property:

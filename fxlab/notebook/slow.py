@@ -32,23 +32,14 @@ CONTENDERS = [
     "guard",
 ]
 PRECOMPILED: dict[str, Any] = {"arm": "precompiled", "remedy": "none", "precompile": True}
-HUNT: list[dict[str, Any]] = [
-    {"arm": "force-compile, roomy limit", "remedy": "force-compile", "recompile_limit": 32},
-    {"arm": "force-compile, limit 8", "remedy": "force-compile", "recompile_limit": 8},
-    {"arm": "guard, limit 8", "remedy": "guard", "recompile_limit": 8},
-    {
-        "arm": "guard, graph per thread, limit 8",
-        "remedy": "guard",
-        "recompile_limit": 8,
-        "per_thread_graphs": True,
-    },
-    {
-        "arm": "guard, graph per thread, roomy",
-        "remedy": "guard",
-        "recompile_limit": 32,
-        "per_thread_graphs": True,
-    },
-]
+HUNT: dict[str, dict[str, Any]] = {
+    "guard, limit 8": {"remedy": "guard", "lockstep": True},
+    "force-compile, limit 8": {"remedy": "force-compile", "lockstep": True},
+    "force-compile, limit 32": {"remedy": "force-compile", "lockstep": True, "recompile_limit": 32},
+    "force-compile, out of step, limit 8": {"remedy": "force-compile"},
+    "graph per thread, limit 8": {"remedy": "guard", "per_thread_graphs": True},
+    "graph per thread, limit 32": {"remedy": "guard", "per_thread_graphs": True, "recompile_limit": 32},
+}
 HUNT_LENGTHS = (1152, 1280, 1408, 1536, 1792, 2048)
 
 SLOW: dict[str, Callable[[Experiments], Results]] = {}
@@ -118,9 +109,19 @@ def scaling(lab: Experiments) -> Results:
     )
 
 
+def hunt_with(lab: Experiments, names: list[str], slices: int) -> Results:
+    arms = [{"arm": name, **HUNT[name]} for name in names]
+    return lab.bench(arms, workload="attention", lengths=HUNT_LENGTHS, recompile_limit=8, slices=slices)
+
+
 @slow
 def hunt(lab: Experiments) -> Results:
-    return lab.bench(HUNT, workload="attention", lengths=HUNT_LENGTHS, slices=6)
+    return hunt_with(lab, list(HUNT), slices=6)
+
+
+@slow
+def force_compile_alone(lab: Experiments) -> Results:
+    return lab.bench(["guard", "force-compile"], workload="attention", slices=30)
 
 
 @slow
