@@ -73,8 +73,12 @@ def attend_freely(
     lap.begin()
     pace, outputs = random.Random(f"{settings.seed} {worker}"), []
     for index in range(len(batches)):
-        if settings.lockstep:
-            meet()
+        if settings.racing_lengths is not None:
+            for turn in [worker] if index < settings.racing_lengths else range(settings.workers):
+                meet()
+                if turn == worker:
+                    outputs.append(attend(index))
+            continue
         outputs.append(attend(index))
         # Each moves on at its own time, so one compiles while the others make warm calls.
         move_on_at = lap.now() + pace.uniform(0, LONGEST_STAY_SECONDS)

@@ -35,7 +35,8 @@ class Settings:
     cache: str = "kernels"
     precompile: bool = False  # compile every length before the threads start
     forced: bool = False  # park drafter-0 inside a recompile while the others call (attention only)
-    lockstep: bool = False  # attention threads meet each new length together, as synchronous training does
+    # Attention only: the threads race on this many lengths together, then meet each later one in turn.
+    racing_lengths: int | None = None
     serial: bool = False  # the control: one thread does every drafter's work
     per_thread_graphs: bool = False  # emulates on a CPU dynamo's guard on the GPU's index
 

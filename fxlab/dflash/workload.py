@@ -35,6 +35,7 @@ def perform(
     if fill_cache:
         return attention.counts()
     found = {**workload.run(settings, attention, plan), **attention.counts()}
+    found["recompile_limit_at_end"] = torch._dynamo.config.recompile_limit  # eager flex can leak its own
     if found["outcome"] == "ok" and found["eager_calls"] and remedy != "eager":
         found.update(outcome="uncompiled", detail=f"{found['eager_calls']} attention calls ran unfused")
     return found

@@ -33,10 +33,10 @@ CONTENDERS = [
 ]
 PRECOMPILED: dict[str, Any] = {"arm": "precompiled", "remedy": "none", "precompile": True}
 HUNT: dict[str, dict[str, Any]] = {
-    "guard, limit 8": {"remedy": "guard", "lockstep": True},
-    "force-compile, limit 8": {"remedy": "force-compile", "lockstep": True},
-    "force-compile, limit 32": {"remedy": "force-compile", "lockstep": True, "recompile_limit": 32},
-    "force-compile, out of step, limit 8": {"remedy": "force-compile"},
+    "guard, limit 8": {"remedy": "guard", "racing_lengths": 3},
+    "force-compile, limit 8": {"remedy": "force-compile", "racing_lengths": 3},
+    "force-compile, limit 32": {"remedy": "force-compile", "racing_lengths": 3, "recompile_limit": 32},
+    "force-compile, racing throughout, limit 8": {"remedy": "force-compile"},
     "graph per thread, limit 8": {"remedy": "guard", "per_thread_graphs": True},
     "graph per thread, limit 32": {"remedy": "guard", "per_thread_graphs": True, "recompile_limit": 32},
 }
@@ -116,12 +116,12 @@ def hunt_with(lab: Experiments, names: list[str], slices: int) -> Results:
 
 @slow
 def hunt(lab: Experiments) -> Results:
-    return hunt_with(lab, list(HUNT), slices=6)
+    return hunt_with(lab, list(HUNT), slices=5)
 
 
 @slow
 def force_compile_alone(lab: Experiments) -> Results:
-    return lab.bench(["guard", "force-compile"], workload="attention", slices=30)
+    return lab.bench(["guard", "force-compile"], workload="attention", slices=24)
 
 
 @slow
