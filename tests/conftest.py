@@ -14,6 +14,11 @@ ROOT = Path(__file__).parent.parent
 OTHER_TORCHES = os.environ.get("FXLAB_TEST_TORCH", "").split()
 
 
+def pytest_collection_modifyitems(items):
+    """The notebooks take as long as all the rest, so they start first, on a worker of their own."""
+    items.sort(key=lambda item: item.path.name != "test_notebooks.py")
+
+
 @pytest.fixture(scope="session", params=[None, *OTHER_TORCHES], ids=lambda version: version or "installed")
 def runner(request):
     return runner_for(request.param)
