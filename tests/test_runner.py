@@ -11,7 +11,8 @@ import pytest
 from conftest import fxlab as cli
 
 import fxlab
-from fxlab.experiment.jobs import wait_until
+from fxlab.experiment.jobs import Job, wait_until
+from fxlab.experiment.runner import runner_for
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
@@ -78,6 +79,14 @@ def test_a_waiting_bystander_is_told_from_a_slow_one(blocked_by, outcome, waited
 
     result = fxlab.run("trace-vs-trace", remedy, timeout=10)
     assert (result.outcome, result.waited) == (outcome, waited)
+
+
+def test_a_threads_death_is_announced_once(capsys):
+    with runner_for().worker() as worker:
+        job = Job(worker, "studies.failing_log:perform", {}, 60)
+        job.wait(announce_deaths=True)
+    said = capsys.readouterr().err
+    assert [said.count(f"drafter-{n} died:\nTraceback") for n in range(3)] == [1, 1, 1]
 
 
 def test_a_fresh_interpreter_agrees_with_a_fork():

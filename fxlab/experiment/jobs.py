@@ -10,6 +10,7 @@ import pickle
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -108,6 +109,7 @@ class Job:
     def __init__(self, worker: Worker, target: str, arguments: dict[str, Any], timeout: float) -> None:
         self._worker, self._timeout = worker, timeout
         self.folder = Path(tempfile.mkdtemp(dir=worker.scratch))
+        self._announced = 0
         self.seconds = 0.0  # spent waiting for it
         (self.folder / "job").write_bytes(pickle.dumps((target, arguments)))
         worker.send("start", self.folder)
@@ -120,17 +122,33 @@ class Job:
             self._read("answer") or '{"outcome": 0}'
         )
 
-    def wait(self, signal_file: str = "status") -> None:
+    def _events(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in self._read("timeline").splitlines(True) if line.endswith("\n")]
+
+    def _announce_deaths(self) -> None:
+        if self._read("timeline").count('"traceback": ') > self._announced:
+            for event in [event for event in self._events() if "traceback" in event][self._announced :]:
+                print(f"{event['thread']} died:\n{event['traceback']}", file=sys.stderr, flush=True)
+                self._announced += 1
+
+    def wait(self, signal_file: str = "status", announce_deaths: bool = False) -> None:
         """Until the job writes that file, or ends. If it takes too long it is stopped, as a hang."""
+
+        def arrived() -> bool:
+            there = (self.folder / signal_file).exists() or self.ended()
+            if announce_deaths:
+                self._announce_deaths()
+            return there
+
         start = time.perf_counter()
-        if not wait_until(lambda: (self.folder / signal_file).exists() or self.ended(), self._timeout):
+        if not wait_until(arrived, self._timeout):
             self._worker.send("stop", self.folder)
             wait_until(self.ended, 30)
         self.seconds += time.perf_counter() - start
 
     def answer(self) -> dict[str, Any]:
         self.wait()
-        events = [json.loads(line) for line in self._read("timeline").splitlines(True) if line.endswith("\n")]
+        events = self._events()
         tracebacks = {event["thread"]: event.pop("traceback") for event in events if "traceback" in event}
         status, text = self._read("status"), self._read("answer")
         answer = json.loads(text) if status == "0" and text else self._abnormal_end(status)

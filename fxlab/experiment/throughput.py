@@ -122,7 +122,7 @@ def _one_repeat(
                 print(f"warming up: {arm.label}", file=sys.stderr, flush=True)
             arm = arm._replace(settings=dataclasses.replace(arm.settings, seed=arm.settings.seed + index))
             job = _start(runner, worker, arm, os.path.join(caches, str(number)), timeout)
-            job.wait("ready-0")
+            job.wait("ready-0", announce_deaths=progress)
             if job.ended():
                 yield _result(runner, arm, job)
             else:
@@ -131,7 +131,7 @@ def _one_repeat(
             for _, job in random.Random(f"{index} {turn}").sample(waiting, len(waiting)):
                 if not job.ended():
                     (job.folder / f"go-{turn}").touch()
-                    job.wait(f"ready-{turn + 1}")
+                    job.wait(f"ready-{turn + 1}", announce_deaths=progress)
         for arm, job in waiting:
             yield _result(runner, arm, job)
 

@@ -27,7 +27,7 @@ def slices(results: Results) -> list[float]:
 
 def _span(results: Results, key: str) -> str:
     values = sorted({result[key] for result in results if result.get(key) is not None})
-    return "?" if not values else str(values[0]) if len(values) == 1 else f"{values[0]}-{values[-1]}"
+    return "-" if not values else str(values[0]) if len(values) == 1 else f"{values[0]}-{values[-1]}"
 
 
 def throughput(results: Results, title: str = "Steady-state throughput") -> Plot:
@@ -42,7 +42,7 @@ def throughput(results: Results, title: str = "Steady-state throughput") -> Plot
     )
     source = "Bars: medians; yellow if some calls silently ran unfused. Dots: timed slices."
     if baseline:
-        source += f" Ratio: against '{baseline}' in the same turns, which cancels the machine's drift."
+        source += f" Ratio: against '{baseline}' in the same turns, which offsets the machine's drift."
     source += f"\nWorkload: {results[0].workload}. {results.provenance}."
     plot = new_plot(title, source, "", 9, 1.0 + 0.34 * len(arms))
     axes, numbers = plot.subplots(1, 2, sharey=True, width_ratios=[3, 2])
