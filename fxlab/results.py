@@ -110,7 +110,7 @@ class Results(list[Result]):
     def to_json(self) -> str:
         """One result on each line: small, and a diff shows which one changed."""
         head = json.dumps({key: value for key, value in self.document().items() if key != "results"})
-        rows = ",\n".join(json.dumps(result, allow_nan=False) for result in self)
+        rows = ",\n".join(json.dumps(result) for result in self)
         return f'{head[:-1]}, "results": [\n{rows}\n]}}\n'
 
     def to_csv(self) -> str:

@@ -1,7 +1,5 @@
 """Outcomes, and the exceptions with which an experiment reports one."""
 
-OUTCOMES = ("ok", "crash", "wrong", "uncompiled", "hang", "killed", "invalid", "unavailable")
-
 
 class Verdict(Exception):
     outcome: str
