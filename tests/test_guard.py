@@ -48,3 +48,37 @@ def test_importing_fxlab_loads_neither_torch_nor_pandas():
         [sys.executable, "-c", code], capture_output=True, text=True, check=True, timeout=60
     )
     assert not {"torch", "pandas", "matplotlib"} & set(loaded.stdout.split())
+
+
+@pytest.mark.parametrize(
+    "look", ["moment.others_may_have_drawn()", "trace.cannot_go_on()", "waits_on_lock(peer)"]
+)
+def test_a_collection_during_a_look_at_another_thread_does_not_deadlock(script, look):
+    """Early Python 3.11 hangs if it frees a threading.local from inside sys._current_frames()."""
+    program = script(f"""
+        import gc, threading
+        from fxlab.experiment.waiting import waits_on_lock
+        from fxlab.guard.thread_activity import Moment
+        from fxlab.guard.turn_lock import _Trace
+
+        for allocations in range(40):
+            gc.disable()
+            (peer := threading.Thread(target=threading.Event().wait, args=(60,), daemon=True)).start()
+            moment, trace = Moment(), _Trace(peer)
+            moment._cpu_time[peer] = None  # as if it had run
+            garbage = [threading.local()]
+            garbage.append(garbage)
+            del garbage
+            gc.set_threshold(gc.get_count()[0] + allocations)
+            gc.enable()
+            {look}
+            assert gc.isenabled()
+        gc.disable()
+        {look}
+        print(gc.isenabled())
+    """)
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(
+        [sys.executable, program], capture_output=True, text=True, env=environment, timeout=30
+    )
+    assert done.stdout == "False\n", done.stderr

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import dis
 import functools
-import sys
 import threading
-from types import CodeType
+from types import CodeType, FrameType
+
+from ..guard.other_frames import top_frame
 
 
 def waits_on_lock(thread: threading.Thread) -> bool:
-    frame = sys._current_frames().get(thread.ident or 0)
-    if frame is None:
-        return False
-    if frame.f_globals is not vars(threading):
-        return _takes_lock(frame.f_code, frame.f_lasti)
+    with top_frame(thread) as frame:
+        return frame is not None and _waits(frame)
+
+
+def _waits(top: FrameType) -> bool:
+    if top.f_globals is not vars(threading):
+        return _takes_lock(top.f_code, top.f_lasti)
     # Every wait in `threading` ends in acquire(). It counts only as part of some lock's own acquire.
+    frame: FrameType | None = top
     while frame is not None:
         if frame.f_code.co_name in ("acquire", "__enter__"):
             return True

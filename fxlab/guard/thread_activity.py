@@ -13,6 +13,8 @@ import weakref
 from collections.abc import Callable
 from types import FrameType
 
+from .other_frames import top_frame
+
 # Packages whose background threads wake up by themselves and never run the user's code.
 HOUSEKEEPING = ("tqdm._monitor", "ipykernel.", "IPython.core.history", "debugpy.", "_pydevd_bundle.")
 COMPILER = ("torch._inductor", "torch._dynamo")
@@ -50,11 +52,11 @@ class Moment:
     def others_may_have_drawn(self) -> bool:
         if self._last_start is not _last_start:
             return True
-        frames = sys._current_frames()
         for thread, before in self._cpu_time.items():
-            woke = before is None or _cpu_time(thread) != before
-            if woke and not _only_idles(thread, frames.get(thread.ident or 0)):
-                return True
+            if before is None or _cpu_time(thread) != before:
+                with top_frame(thread) as frame:
+                    if not _only_idles(thread, frame):
+                        return True
         return False
 
 
@@ -82,9 +84,8 @@ def _only_idles(thread: threading.Thread, frame: FrameType | None) -> bool:
         frame = frame.f_back
     if any(_module(frame).startswith(HOUSEKEEPING) for frame in stack):
         return True
-    if isinstance(
-        thread, threading.Timer
-    ):  # its frames are all in threading, but it runs the user's function
+    # A timer's frames are all in threading, but it runs the user's function.
+    if isinstance(thread, threading.Timer):
         return False
     return all(_module(frame) == "threading" or _can_only_sleep(frame) for frame in stack)
 

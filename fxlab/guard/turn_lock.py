@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
 import time
 import warnings
@@ -11,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
+
+from .other_frames import top_frame
 
 POLL_SECONDS = 0.05
 STALL_SECONDS = 5.0
@@ -26,10 +27,10 @@ class _Trace:
 
     def cannot_go_on(self) -> bool:
         """Whether this trace may be waiting for the calling thread, so that waiting back would deadlock."""
-        frame = sys._current_frames().get(self.thread.ident or 0)
-        if frame is None or not self.thread.is_alive() or _is_joining(frame, threading.current_thread()):
-            return True
-        now, position = time.monotonic(), (id(frame), frame.f_lasti)
+        with top_frame(self.thread) as frame:
+            if frame is None or not self.thread.is_alive() or _is_joining(frame, threading.current_thread()):
+                return True
+            now, position = time.monotonic(), (id(frame), frame.f_lasti)
         # A long gap between looks means that the whole process was paused, which is no stall.
         gap = min(now - self.looked_at, 2 * POLL_SECONDS)
         self.still_for = self.still_for + gap if position == self.position else 0.0
