@@ -1,15 +1,19 @@
 """The report's machinery, on notebooks small enough to fail on purpose."""
 
+import json
 import signal
 import subprocess
 import sys
 
 import nbformat
+import psutil
 import pytest
 from conftest import ROOT, fxlab
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 from fxlab.experiment.jobs import wait_until
+from fxlab.report.jupyter import shipped_notebooks
+from fxlab.report.schedule import untimed
 
 
 @pytest.fixture
@@ -58,6 +62,61 @@ def test_failures_show_and_do_not_stop_the_rest(notebook, tmp_path):
     assert sorted(path.name for path in contents(out)) == [".fxlab-report.json", "index.html", "mine.txt"]
     page = (out / "index.html").read_text()
     assert all(part in page for part in ('href="#good"', 'id="good"', ">42<"))
+
+
+def test_only_untimed_notebooks_share_the_machine(notebook):
+    paths = [*shipped_notebooks(), notebook("01_mine")]
+    assert {path.stem for path in set(paths) - set(untimed(paths, "quick", "cpu"))} == {
+        "07_throughput",
+        "01_mine",
+    }
+    assert untimed(paths, "full", "cpu") == untimed(paths, "quick", "cuda") == []
+
+
+def in_lanes(paths, folder):
+    code = """if True:
+        import json, sys
+        from pathlib import Path
+        from fxlab.report.jupyter import use_own_kernel
+        from fxlab.report.schedule import run_all
+        use_own_kernel()
+        folder, *paths = map(Path, sys.argv[1:])
+        print(json.dumps([[page.name, page.error] for page in run_all(paths, paths[::-1], {}, folder)]))
+    """
+    folder.mkdir()
+    return subprocess.Popen([sys.executable, "-c", code, folder, *paths], stdout=subprocess.PIPE)
+
+
+def test_paired_notebooks_overlap_keep_their_order_and_fail_alone(notebook, tmp_path):
+    def meets(mine, theirs):
+        return notebook(
+            mine,
+            "import os; from fxlab.experiment.jobs import wait_until",
+            f"open({str(tmp_path / mine)!r}, 'w').close()",
+            f"assert wait_until(lambda: os.path.exists({str(tmp_path / theirs)!r}), 120)",
+        )
+
+    paths = [notebook("kills", "import os; os.kill(os.getppid(), 9)"), meets("a", "b"), meets("b", "a")]
+    pages = json.loads(in_lanes(paths, tmp_path / "out").communicate(timeout=300)[0])
+    killed = "the process that ran it was stopped, with status -9"
+    assert pages == [["kills", killed], ["a", None], ["b", None]]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_stopping_paired_notebooks_leaves_no_process(notebook, tmp_path, number):
+    names = ("a", "b", "never")
+    paths = [
+        notebook(n, f"open({str(tmp_path / n)!r}, 'w').close(); import time; time.sleep(600)") for n in names
+    ]
+    process = in_lanes(paths[::-1], tmp_path / "out")
+    assert wait_until(lambda: (tmp_path / "a").exists() and (tmp_path / "b").exists(), 120)
+    family = psutil.Process(process.pid).children(recursive=True)
+    assert len(family) >= 4
+    process.send_signal(number)
+    process.wait(120)
+    _, alive = psutil.wait_procs(family, 30)
+    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+    assert not (tmp_path / "never").exists()
 
 
 def test_a_users_file_is_never_overwritten(notebook, tmp_path):

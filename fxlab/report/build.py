@@ -16,10 +16,10 @@ from ..experiment.throughput import require_compiler
 from ..notebook.lab import RESULTS_VARIABLE
 from ..privacy import scrub
 from ..results import Results, load
-from .execute import Executed, execute
 from .jupyter import find_notebooks, use_own_kernel
 from .pages import render
 from .publish import publish, refuse_to_overwrite
+from .schedule import run_all, untimed
 
 
 def build(names: list[str], folder: Path, parameters: dict[str, str], single_file: bool, command: str) -> int:
@@ -31,7 +31,7 @@ def build(names: list[str], folder: Path, parameters: dict[str, str], single_fil
     runner = runner_for(parameters["torch_version"] or None, parameters["python"] or None)
     environment = runner.environment
     runner.close()
-    resolve(parameters["device"], len(environment["gpus"]))
+    device = resolve(parameters["device"], len(environment["gpus"]))
     use_own_kernel()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -43,10 +43,7 @@ def build(names: list[str], folder: Path, parameters: dict[str, str], single_fil
         results = staging / "results"
         results.mkdir()
         os.environ[RESULTS_VARIABLE] = str(results)
-        executed = [
-            _run(path, number, len(notebooks), parameters, staging)
-            for number, path in enumerate(notebooks, 1)
-        ]
+        executed = run_all(notebooks, untimed(notebooks, parameters["profile"], device), parameters, staging)
         _share(results, command)
         about = {"environment": environment, "command": command, "day": datetime.now(UTC).date().isoformat()}
         for name, text in render(executed, results, about, single_file).items():
@@ -67,17 +64,6 @@ def build(names: list[str], folder: Path, parameters: dict[str, str], single_fil
         file=sys.stderr,
     )
     return 1 if failed else 0
-
-
-def _run(path: Path, number: int, total: int, parameters: dict[str, str], staging: Path) -> Executed:
-    print(f"[{number}/{total}] {path.stem} ...", file=sys.stderr, flush=True)
-    page = execute(path, parameters, staging)
-    print(
-        f"      {f'FAILED: {page.error}' if page.error else 'ok'} ({page.seconds:.0f} s)",
-        file=sys.stderr,
-        flush=True,
-    )
-    return page
 
 
 def _share(folder: Path, command: str) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -41,7 +40,7 @@ class Executed:
         return heading, rest.strip().partition("\n\n")[0]
 
 
-def execute(path: Path, parameters: dict[str, str], folder: Path) -> Executed:
+def execute(path: Path, parameters: dict[str, str], folder: Path, progress_bar: bool) -> Executed:
     output, error, start = folder / path.name, None, time.monotonic()
     logging.getLogger("papermill").setLevel(logging.CRITICAL)  # a failure is reported once, by the caller
     sockets = tempfile.TemporaryDirectory(prefix="fxlab-kernel-")  # private, unlike a TCP port
@@ -51,7 +50,7 @@ def execute(path: Path, parameters: dict[str, str], folder: Path) -> Executed:
             output,
             parameters,
             kernel_name="python3",
-            progress_bar={"desc": path.stem, "leave": False} if sys.stderr.isatty() else False,
+            progress_bar={"desc": path.stem, "leave": False} if progress_bar else False,
             request_save_on_cell_execute=False,
             execution_timeout=CELL_SECONDS,
             config=Config(KernelManager={"transport": "ipc", "ip": f"{sockets.name}/kernel"}),
