@@ -98,6 +98,7 @@ def test_watch_names_the_holder_however_the_victim_fails(script, tmp_path):
     blamed = [(failure["thread"], failure["culprit"]) for failure in record[0].failures]
     assert blamed == [("caught", "exporter"), ("module", "exporter"), ("pool_0", "exporter")]
     assert "the_culprits_own_function" in done.stderr
+    assert "/torch/" in record[0].failures[0]["culprit_stack"].rpartition("File ")[2]
     assert "Timeline:" in done.stderr
     assert "NameError" in record[0].tracebacks["module"]
     assert "exporter: trace traced" in plots.timeline(record).alt

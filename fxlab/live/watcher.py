@@ -65,7 +65,7 @@ class Watcher:
 
     @contextlib.contextmanager
     def span(self, kind: str, subject: str) -> Iterator[None]:
-        frames = (pair for pair in traceback.walk_stack(None) if not _is_ours(pair[0]))
+        frames = (pair for pair in traceback.walk_stack(sys._getframe()) if not _is_ours(pair[0]))
         stack = traceback.StackSummary.extract(frames, lookup_lines=False)
         mine = self._spans.setdefault(threading.get_ident(), [])
         within = f", during {mine[0].what}" if mine else ""
