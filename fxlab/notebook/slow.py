@@ -53,7 +53,7 @@ def slow(function: Callable[[Experiments], Results]) -> Callable[[Experiments], 
 @slow
 def attention_remedies(lab: Experiments) -> Results:
     return lab.bench(
-        ["none", *STRATEGIES, "force-compile", "eager", "guard"], 2, workload="attention", slices=5
+        ["none", *STRATEGIES, "force-compile", "eager", "guard"], 2, workload="attention", slices=12
     )
 
 
@@ -92,7 +92,7 @@ def _every_setting(arms: list[dict[str, Any]]) -> list[dict[str, Any]]:
 @slow
 def best_train(lab: Experiments) -> Results:
     arms = [{"arm": "guard", "remedy": "guard"}, PRECOMPILED, {"arm": "processes", "remedy": "processes"}]
-    return lab.bench(_every_setting(arms), slices=4)
+    return lab.bench(_every_setting(arms), slices=12)
 
 
 @slow
