@@ -53,6 +53,7 @@ def execute(path: Path, parameters: dict[str, str], folder: Path, progress_bar: 
             progress_bar={"desc": path.stem, "leave": False} if progress_bar else False,
             request_save_on_cell_execute=False,
             execution_timeout=CELL_SECONDS,
+            extra_arguments=["--log-level=CRITICAL"],  # or a normal shutdown can log an interrupt as an error
             config=Config(KernelManager={"transport": "ipc", "ip": f"{sockets.name}/kernel"}),
         )
     except papermill.PapermillExecutionError as failure:
