@@ -1,6 +1,7 @@
 """The incident in miniature: three threads share one compiled flex_attention, and lengths vary.
 
-Nothing here is forced, and nothing uses fxlab. On torch 2.11 a thread almost always dies.
+Nothing here is forced, and nothing uses fxlab. On torch 2.11 a thread almost always dies, unless Inductor's
+cache is warm: to see it again, point TORCHINDUCTOR_CACHE_DIR at an empty folder.
 
     fxlab exec --watch --no-guard three_drafters.py [BACKEND]
 """
@@ -25,10 +26,10 @@ def causal(batch: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: to
 
 def draft(steps_per_length: int) -> None:
     for length in LENGTHS:
-        x = torch.randn(1, 2, length, 16)
+        q, k, v = (torch.randn(1, 2, length, 16) for _ in range(3))
         mask = create_block_mask(causal, None, None, length, length, device="cpu")
         for _ in range(steps_per_length):
-            attend(x, x, x, block_mask=mask)
+            attend(q, k, v, block_mask=mask)
             time.sleep(0.002)  # the rest of the training step
     finished.append(threading.current_thread().name)
 
