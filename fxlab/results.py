@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .errors import FxlabError
+from .errors import FxlabError, require_choice
 from .paths import write_atomically
 
 if TYPE_CHECKING:
@@ -92,6 +92,9 @@ class Results(list[Result]):
 
     def where(self, **wanted: object) -> Results:
         """The results with these values, such as where(remedy="guard"). A list accepts any of its items."""
+        known = {key: None for result in self for key in result}
+        for key in wanted if self else ():
+            require_choice("key", key, known)
         accepted = {key: value if isinstance(value, list) else [value] for key, value in wanted.items()}
         chosen = [r for r in self if all(r.get(key) in values for key, values in accepted.items())]
         return Results(chosen, environment=self.environment, header=self.header, recorded=self.recorded)
@@ -122,7 +125,12 @@ class Results(list[Result]):
         return text.getvalue()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_atomically(Path(path), self.to_json())
+        try:
+            if Path(path).exists() and not Path(path).is_file():  # a rename would replace even /dev/null
+                raise FxlabError(f"cannot write {path}: it is not a plain file")
+            write_atomically(Path(path), self.to_json())
+        except OSError as error:
+            raise FxlabError(f"cannot write {path}: {error.strerror}") from error
 
     def _repr_html_(self) -> str:
         table = self.frame().to_html(index=False, na_rep="", border=0)

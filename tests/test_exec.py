@@ -1,11 +1,12 @@
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 from conftest import ROOT, fxlab, release
 
-from fxlab import load, plots
+from fxlab import load, plots, triage
 
 PROBE = """
     '''The docstring.'''
@@ -59,7 +60,8 @@ def test_the_guard_arrives_with_torch_and_after_the_scripts_variables(script):
 
 
 def test_the_example_lives_under_the_guard(runner, tmp_path):
-    example = [ROOT / "data" / "examples" / "three_drafters.py", "aot_eager"]
+    backend = [] if release(runner) == "2.11" else ["aot_eager"]  # the default, Inductor, is slower
+    example = [ROOT / "data" / "examples" / "three_drafters.py", *backend]
     guarded = fxlab("exec", "--record", tmp_path / "guarded.json", *example, python=runner.python)
     assert (guarded.returncode, guarded.stdout) == (0, "3 of 3 drafters finished\n"), guarded.stderr
     assert load(tmp_path / "guarded.json")[0].outcome == "ok"
@@ -102,6 +104,33 @@ def test_watch_names_the_holder_however_the_victim_fails(script, tmp_path):
     assert "Timeline:" in done.stderr
     assert "NameError" in record[0].tracebacks["module"]
     assert "exporter: trace traced" in plots.timeline(record).alt
+
+
+def test_triage_reads_a_watched_log_as_it_would_an_unwatched_one(script, tmp_path):
+    path = script(HELD.replace("threading.excepthook = lambda args: None", ""))
+    (tmp_path / "log").write_text(fxlab("exec", "--watch", "--no-guard", path, cwd=tmp_path).stderr)
+    assert "Stack of exporter" in (tmp_path / "log").read_text()
+    assert [(found.thread, found.verdict) for found in triage(tmp_path / "log")] == [("module", "thread-bug")]
+
+
+def test_a_record_replaces_only_a_record(script, tmp_path):
+    path = script("print('ran')")
+    (tmp_path / "matrix.json").write_text('{"format": 1, "kind": "matrix", "environment": {}, "results": []}')
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "folder").mkdir()
+    for name in ("script.py", "matrix.json", "pipe", "folder"):
+        done = fxlab("exec", "--record", tmp_path / name, path)
+        assert (done.returncode, done.stdout, "would overwrite" in done.stderr) == (2, "", True)
+    assert path.read_text() == "print('ran')"
+    assert "No such file" in fxlab("exec", "--record", tmp_path / "absent" / "r.json", path).stderr
+    (tmp_path / "r.json").touch()
+    assert [fxlab("exec", "--record", tmp_path / "r.json", path).stdout for _ in range(2)] == ["ran\n"] * 2
+
+
+def test_each_rank_has_its_own_record(script, tmp_path):
+    for rank in "01":
+        fxlab("exec", "--record", tmp_path / "r.json", script("pass"), env={"RANK": rank, "WORLD_SIZE": "2"})
+    assert sorted(path.name for path in tmp_path.glob("*.json")) == ["r.rank0.json", "r.rank1.json"]
 
 
 def test_watch_reports_the_recompile_limit_and_survives_a_kill(script, tmp_path):

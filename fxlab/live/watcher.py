@@ -19,7 +19,7 @@ from ..errors import FxlabError
 from ..experiment.timeline import Timeline
 from ..experiment.verdicts import summary
 from ..results import Results
-from . import wording
+from . import record_path, wording
 
 MAX_EVENTS = 5000
 MAX_FAILURES = 100
@@ -38,7 +38,7 @@ class Span:
 
 class Watcher:
     def __init__(self, path: Path, command: list[str], guarded: bool) -> None:
-        self.path, self.pid = path.absolute(), os.getpid()
+        self.path, self.pid = record_path.claim(path), os.getpid()
         self.command = shlex.join(["fxlab", "exec", "--watch", *["--no-guard"] * (not guarded), *command])
         self.remedy = "guard" if guarded else "none"
         self.timeline = Timeline(limit=MAX_EVENTS)
@@ -50,10 +50,7 @@ class Watcher:
         self._last_ended: dict[str, Span] = {}  # by kind
         self._explained = threading.local()
         self._saving, self._saved_at = threading.RLock(), 0.0
-        try:
-            self._write(finished=False)
-        except OSError as error:
-            raise FxlabError(f"cannot write the record to {path}: {error.strerror}") from error
+        self._write(finished=False)
         atexit.register(self._finish)
 
     def attach(self) -> None:
@@ -137,15 +134,15 @@ class Watcher:
 
     def save(self, now: bool = True) -> None:
         if now or self.timeline.now() > self._saved_at + SAVE_EVERY_SECONDS:
-            with contextlib.suppress(OSError):  # a full disk must not fail the training; _finish reports it
+            with contextlib.suppress(FxlabError):  # a full disk must not fail the run; _finish reports it
                 self._write(finished=False)
 
     def _finish(self) -> None:
         try:
             if self._write(finished=True):
                 _say(f"the record is in {self.path}")
-        except OSError as error:
-            _say(f"cannot write the record to {self.path}: {error.strerror}")
+        except FxlabError as error:
+            _say(str(error))
 
     def _write(self, finished: bool) -> bool:
         if os.getpid() != self.pid:
@@ -186,4 +183,5 @@ def _is_ours(frame: FrameType) -> bool:
 
 
 def _say(text: str) -> None:
-    sys.stderr.write(f"fxlab watch: {text}\n")  # one write, so that other threads cannot tear it
+    """One write, so that other threads cannot tear it. The mark keeps triage from reading it as a failure."""
+    sys.stderr.write("".join(f"fxlab watch: {line}\n" for line in text.splitlines()))

@@ -13,7 +13,7 @@ TORCH = f"{os.sep}torch{os.sep}"
 
 
 def headline(failure: dict[str, Any]) -> str:
-    happened = f"{failure['thread']} {failure['what']}"
+    happened = f"{failure['thread']} {failure['what'].rstrip('.')}"
     if failure["culprit"] is None:
         return f"{happened}. No other thread was compiling or tracing at the time."
     culprit, activity = failure["culprit"], failure["culprit_was_in"]

@@ -10,6 +10,7 @@ _NOISE = re.compile(
     r"|[\x00-\x08\x0b-\x1f\x7f\ufeff\u200b]"
 )
 _PROGRESS_BAR = re.compile(r" {0,2}\d{1,3}%\|[^|]{0,300}\|[^\]]{0,300}\]")
+_WATCHERS_OWN = "fxlab watch: "  # it quotes errors and a culprit's frames, and neither is a new failure
 _JSON_ESCAPE = re.compile(r'\\([n"\\]|u003[ce])')
 _UNESCAPED = {"n": "\n", "u003c": "<", "u003e": ">"}
 
@@ -66,7 +67,7 @@ def clean(raw: str) -> list[str]:
         raw = _PROGRESS_BAR.sub("", raw)
     if "\\n" in raw and ('\\n"' in raw or 'File \\"' in raw):
         raw = _JSON_ESCAPE.sub(lambda escape: _UNESCAPED.get(escape[1], escape[1]), raw)
-    return [line.rstrip() for line in raw.split("\n")]
+    return [line.partition(_WATCHERS_OWN)[0].rstrip() for line in raw.split("\n")]
 
 
 @lru_cache(maxsize=256)
