@@ -8,7 +8,7 @@ import pytest
 from conftest import ROOT
 
 import fxlab
-from fxlab import plots, source
+from fxlab import FxlabError, plots, source
 from fxlab.intervals import rate_interval, speed_ratio
 from fxlab.notebook.slow import SLOW
 from fxlab.privacy import scrub
@@ -110,3 +110,19 @@ def test_source_is_found_by_syntax_with_true_line_numbers(tmp_path):
     assert "&lt;b&gt;" in listing._repr_html_()
     with pytest.raises(fxlab.FxlabError, match=r"did you mean A\.run"):
         source.find("A.rnu", "m.py", tmp_path)
+
+
+def test_a_slip_in_python_gets_a_message_that_names_it(tmp_path):
+    results = Results([{"hazard": "nested-trace", "remedy": "none", "outcome": "ok"}])
+    slips = {
+        "unknown key 'remdy'": lambda: results.where(remdy="none"),
+        r"absent/r\.json: No such file": lambda: results.save(tmp_path / "absent" / "r.json"),
+        "not a plain file": lambda: results.save(tmp_path),
+        "fxlab.bench returns; these results have no 'workload'": lambda: plots.throughput(results),
+        "fxlab.matrix returns, not a Result": lambda: plots.grid(results[0]),
+        "no results to draw": lambda: plots.grid(results.where(remedy="guard")),
+        "no timeline": lambda: plots.timeline([]),
+    }
+    for message, slip in slips.items():
+        with pytest.raises(FxlabError, match=message):
+            slip()

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 
 from matplotlib.patches import Rectangle
 
-from ..errors import FxlabError
 from ..results import Results
+from .drawable import require_results
 from .style import OUTCOME_COLOURS, PALE, Plot, literal, new_plot
 
 SHORT = {"uncompiled": "eager", "unavailable": "n/a"}
@@ -21,8 +21,7 @@ MEANINGS = {
 
 def grid(results: Results, title: str = "Outcomes", rows: str = "remedy", columns: str = "hazard") -> Plot:
     """A cell for each pair of values of two keys. Of several results it shows the commonest failure."""
-    if not results:
-        raise FxlabError("there are no results to draw")
+    require_results(results, "fxlab.matrix", rows, columns, "outcome")
     cells = defaultdict(list)
     for result in results:
         cells[str(result[rows]), str(result[columns])].append(result)

@@ -16,11 +16,11 @@ MOST_EVENTS = 16
 
 def timeline(result: Result | Results, title: str | None = None) -> Plot:
     """Events are evenly spaced, since a race is about order. A long record is cut round its first error."""
-    source = result.provenance if isinstance(result, Results) else f"On torch {result.get('torch')}"
     one = result[0] if isinstance(result, Results) and result else result
     everything = one.get("timeline") if isinstance(one, dict) else None
     if not everything or not isinstance(one, dict):
         raise FxlabError("this result has no timeline to draw")
+    source = result.provenance if isinstance(result, Results) else f"On torch {one.get('torch')}"
     first_error = next((index for index, event in enumerate(everything) if event["kind"] == "error"), 0)
     start = max(0, min(first_error - MOST_EVENTS * 2 // 3, len(everything) - MOST_EVENTS))
     events = everything[start : start + MOST_EVENTS]
@@ -74,6 +74,8 @@ def _draw_lane(
             label = what if len(what) <= room else f"{what[: room - 1]}…"
             axes.text(begin + 0.04, top + 0.14, literal(label), va="center", fontsize=8.5)
 
+    # An error's text hugs its own lane, unless the labels of marks are in the way.
+    error_drop = 0.44 if any(event["kind"] == "mark" for _, event in events) else 0.14
     axes.axhline(row, color="#DDDDDD", linewidth=0.8, zorder=0)
     for x, event in events:
         if event["kind"] == "begin":
@@ -93,7 +95,7 @@ def _draw_lane(
             side = "right" if x > end * 0.65 else "left" if x < end * 0.35 else "center"
             if failed:
                 text = textwrap.shorten(event["what"], 90, placeholder=" …")
-                axes.text(x, row + 0.44, literal(text), ha=side, va="top", fontsize=8.5, color=RED)
+                axes.text(x, row + error_drop, literal(text), ha=side, va="top", fontsize=8.5, color=RED)
             else:
                 text = textwrap.fill(event["what"], max(int(characters), 12), max_lines=2, placeholder=" …")
                 axes.text(x, row + 0.1, literal(text), ha="center", va="top", fontsize=8)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy
 
-from ..errors import FxlabError
 from ..intervals import speed_ratio
 from ..results import Result, Results
+from .drawable import require_results
 from .style import BLUE, GREEN, GREY, ORANGE, PALE, PURPLE, RED, SKY, YELLOW, Plot, literal, new_plot, tidy
 
 THREAD_STYLES = ((BLUE, "-"), (ORANGE, "--"), (GREEN, ":"), (PURPLE, "-."))
@@ -32,8 +32,7 @@ def _span(results: Results, key: str) -> str:
 
 def throughput(results: Results, title: str = "Steady-state throughput") -> Plot:
     """A bar for each arm's median, and a dot for each timed slice. A failed run has no bar, and says why."""
-    if not results:
-        raise FxlabError("there are no results to draw")
+    require_results(results, "fxlab.bench", "workload", "remedy", "outcome", "ktok_s")
     key = "arm" if all("arm" in result for result in results) else "remedy"
     arms = {name: results.where(**{key: name}) for name in dict.fromkeys(result[key] for result in results)}
     baseline = next(
