@@ -73,8 +73,9 @@ def _draw_bar(axes: Any, row: int, runs: Results, top: float) -> str:
         axes.barh(row, statistics.median(rates), 0.66, color=colour)
         axes.plot(rates, [row] * len(rates), ".", color="black", markersize=3, alpha=0.55)
     if failed:
-        axes.plot(top * 0.03, row, "X", color=RED, markersize=9)
-        axes.text(top * 0.07, row, failed, va="center", color=RED, fontsize=9)
+        marker, ink = ("_", GREY) if failures.keys() <= {"unavailable", "invalid"} else ("X", RED)
+        axes.plot(top * 0.03, row, marker, color=ink, markersize=9)
+        axes.text(top * 0.07, row, failed, va="center", color=ink, fontsize=9)
     return failed
 
 
