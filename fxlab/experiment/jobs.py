@@ -109,7 +109,8 @@ class Job:
     def __init__(self, worker: Worker, target: str, arguments: dict[str, Any], timeout: float) -> None:
         self._worker, self._timeout = worker, timeout
         self.folder = Path(tempfile.mkdtemp(dir=worker.scratch))
-        self._announced = 0
+        self._events: list[dict[str, Any]] = []
+        self._bytes_read = 0  # of the timeline
         self.seconds = 0.0  # spent waiting for it
         (self.folder / "job").write_bytes(pickle.dumps((target, arguments)))
         worker.send("start", self.folder)
@@ -122,14 +123,23 @@ class Job:
             self._read("answer") or '{"outcome": 0}'
         )
 
-    def _events(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self._read("timeline").splitlines(True) if line.endswith("\n")]
+    def _read_new_events(self) -> list[dict[str, Any]]:
+        """Polled while a benchmark is being timed, so it reads only what the job has added."""
+        path = self.folder / "timeline"
+        if not path.exists() or path.stat().st_size == self._bytes_read:
+            return []
+        with path.open("rb") as file:
+            file.seek(self._bytes_read)
+            lines = [line for line in file.read().splitlines(True) if line.endswith(b"\n")]
+        self._bytes_read += sum(map(len, lines))
+        new = [json.loads(line) for line in lines]
+        self._events += new
+        return new
 
     def _announce_deaths(self) -> None:
-        if self._read("timeline").count('"traceback": ') > self._announced:
-            for event in [event for event in self._events() if "traceback" in event][self._announced :]:
+        for event in self._read_new_events():
+            if "traceback" in event:
                 print(f"{event['thread']} died:\n{event['traceback']}", file=sys.stderr, flush=True)
-                self._announced += 1
 
     def wait(self, signal_file: str = "status", announce_deaths: bool = False) -> None:
         """Until the job writes that file, or ends. If it takes too long it is stopped, as a hang."""
@@ -148,7 +158,8 @@ class Job:
 
     def answer(self) -> dict[str, Any]:
         self.wait()
-        events = self._events()
+        self._read_new_events()
+        events = self._events
         tracebacks = {event["thread"]: event.pop("traceback") for event in events if "traceback" in event}
         status, text = self._read("status"), self._read("answer")
         answer = json.loads(text) if status == "0" and text else self._abnormal_end(status)
