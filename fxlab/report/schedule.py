@@ -9,7 +9,7 @@ import pickle
 import signal
 import sys
 import tempfile
-from collections.abc import Generator
+from collections.abc import Callable
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -46,9 +46,7 @@ def run_all(
         _say(f"[{len(pages)}/{len(paths)}] {page.name}: {ending} ({page.seconds:.0f} s)")
 
     if len(paired) > 1:
-        with contextlib.closing(_in_lanes(paired, parameters, folder)) as finished:
-            for page in finished:
-                finish(page)
+        _in_lanes(paired, parameters, folder, finish)
     for path in paths:
         if path.stem not in pages:
             _say(f"running {path.stem}")
@@ -56,7 +54,9 @@ def run_all(
     return [pages[path.stem] for path in paths]
 
 
-def _in_lanes(paths: list[Path], parameters: dict[str, str], folder: Path) -> Generator[Executed, None, None]:
+def _in_lanes(
+    paths: list[Path], parameters: dict[str, str], folder: Path, finish: Callable[[Executed], None]
+) -> None:
     """Processes and not threads, since papermill stops its kernel from a signal handler."""
     waiting = list(paths)
     running: dict[Any, Path] = {}
@@ -72,7 +72,7 @@ def _in_lanes(paths: list[Path], parameters: dict[str, str], folder: Path) -> Ge
                     running[lane] = path
                 wait([lane.sentinel for lane in running], timeout=1)
                 for lane in [lane for lane in running if not lane.is_alive()]:
-                    yield _answer(Path(answers, running.pop(lane).stem), lane.exitcode)
+                    finish(_answer(Path(answers, running.pop(lane).stem), lane.exitcode))
         finally:
             for lane in running:
                 lane.terminate()
