@@ -47,14 +47,15 @@ def throughput(results: Results, title: str = "Steady-state throughput") -> Plot
     axes, numbers = plot.subplots(1, 2, sharey=True, width_ratios=[3, 2])
     top = max(slices(results), default=1.0)
     for row, (name, runs) in enumerate(arms.items()):
-        failed = _draw_bar(axes, row, runs, top)
-        median = f"{statistics.median(slices(runs)):.3g}" if slices(runs) else "-"
+        rates = slices(runs)
+        failed = _draw_bar(axes, row, runs, rates, top)
+        median = f"{statistics.median(rates):.3g}" if rates else "-"
         ratio = speed_ratio(results, name, baseline) if baseline else None
         cells = [median, f"{ratio.median:.2f}" if ratio and ratio.pairs else "-"]
         cells += [_span(runs, count) for count in ("compiles", "eager_calls", "survivors")]
         for column, cell in enumerate(cells):
             numbers.text(column, row, cell, ha="center", va="center", fontsize=9)
-        plot.alt += f" {name}: {f'{median} Ktok/s' if slices(runs) else 'no figure'} {failed}."
+        plot.alt += f" {name}: {f'{median} Ktok/s' if rates else 'no figure'} {failed}."
     axes.set_yticks(range(len(arms)), map(literal, arms))
     tidy(axes, xlim=(0, top * 1.04), ylim=(len(arms) - 0.5, -0.5), xlabel="Ktok/s in steady state")
     numbers.set_xticks(range(5), ["Ktok/s", "ratio", "graphs", "eager\ncalls", "alive"])
@@ -64,11 +65,11 @@ def throughput(results: Results, title: str = "Steady-state throughput") -> Plot
     return plot
 
 
-def _draw_bar(axes: Any, row: int, runs: Results, top: float) -> str:
+def _draw_bar(axes: Any, row: int, runs: Results, rates: list[float], top: float) -> str:
     """Returns how the arm's runs failed, if any did."""
     failures = Counter(run.outcome for run in runs if run.ktok_s is None)
     failed = ", ".join(f"{outcome} in {count} of {len(runs)}" for outcome, count in failures.items())
-    if rates := slices(runs):
+    if rates:
         colour = PALE if failed else YELLOW if "uncompiled" in runs.outcomes() else SKY
         axes.barh(row, statistics.median(rates), 0.66, color=colour)
         axes.plot(rates, [row] * len(rates), ".", color="black", markersize=3, alpha=0.55)
