@@ -12,6 +12,8 @@ from fxlab.experiment.runner import runner_for
 ROOT = Path(__file__).parent.parent
 # Other releases to test the hazards and the guard on, such as "2.13.0 2.16.0". Each takes gigabytes.
 OTHER_TORCHES = os.environ.get("FXLAB_TEST_TORCH", "").split()
+# More interpreters, each with a torch of its own.
+OTHER_PYTHONS = os.environ.get("FXLAB_TEST_PYTHON", "").split()
 
 
 def pytest_collection_modifyitems(items):
@@ -19,22 +21,33 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name != "test_notebooks.py")
 
 
-@pytest.fixture(scope="session", params=[None, *OTHER_TORCHES], ids=lambda version: version or "installed")
+@pytest.fixture(
+    scope="session",
+    params=[
+        pytest.param({}, id="installed"),
+        *(pytest.param({"torch": version}, id=version) for version in OTHER_TORCHES),
+        *(pytest.param({"python": path}, id=Path(path).parent.parent.name) for path in OTHER_PYTHONS),
+    ],
+)
 def runner(request):
-    return runner_for(request.param)
+    return runner_for(**request.param)
 
 
 def release(runner):
     return ".".join(runner.environment["torch"].split(".")[:2])
 
 
-def fxlab(*arguments, python=sys.executable, timeout=300, **options):
-    """Run the command line. Another interpreter is lent the checkout."""
+def run_python(python, *arguments, timeout=300, **options):
+    """Another interpreter is lent the checkout."""
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **options.pop("env", {})}
-    command = [python, "-m", "fxlab", *map(str, arguments)]
+    command = [python, *map(str, arguments)]
     return subprocess.run(
         command, capture_output=True, text=True, timeout=timeout, env=environment, **options
     )
+
+
+def fxlab(*arguments, python=sys.executable, **options):
+    return run_python(python, "-m", "fxlab", *arguments, **options)
 
 
 @pytest.fixture

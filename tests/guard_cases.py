@@ -3,21 +3,26 @@
 python guard_cases.py [NAME ...] prints each case's outcome as JSON.
 """
 
+import asyncio
 import copy
 import faulthandler
 import json
 import math
 import os
-import pickle
+import queue
 import random
+import re
 import signal
+import subprocess
 import sys
 import threading
 import time
 import traceback
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures.thread import _WorkItem
+from contextlib import contextmanager, suppress
 
 import torch
 import torch._dynamo
@@ -82,7 +87,8 @@ def everything():
         {f"type of {name}": type(m) for name, m in list(sys.modules.items()) if name.startswith("torch")}
     )
     found.update({f"Autotuner.{name}": value for name, value in vars(Autotuner).items()})
-    return {**found, "start": threading.Thread.start, "get": random.getstate, "set": random.setstate}
+    elsewhere = (threading.Thread.start, random.getstate, random.setstate, _WorkItem.__init__)
+    return {**found, **{function.__qualname__: function.__code__ for function in elsewhere}}
 
 
 def differences(before):
@@ -96,6 +102,8 @@ def load_what_install_loads():
 
     for name in guard.status():
         importlib.import_module(f"fxlab.guard.{name}")
+    for name in importlib.import_module("fxlab.guard.write_backs").REAL_CODE:
+        importlib.import_module(name)
     torch.cuda.device_count()
     everything()
 
@@ -138,7 +146,7 @@ def a_patch_that_cannot_apply_warns_and_the_rest_stay():
     assert "get_current_meta" in status["node_meta"].reason
     assert any("node_meta" in str(warning.message) for warning in caught)
     assert status["module_calls"].state == "applied"
-    assert "_per_thread" not in vars(fx.traceback)
+    assert not [name for name in vars(fx.traceback) if name.startswith("_guard")]
 
 
 @case
@@ -407,21 +415,347 @@ def compiled_code_may_use_what_the_guard_patches():
         thread.join(WAIT)
         return x + 1
 
+    def asks(x):
+        asked = fx.traceback.has_preserved_node_meta(), fx._symbolic_trace.is_fx_tracing()
+        return x + sum(asked) + len(fx.traceback.get_current_meta())
+
+    def traces(x):
+        return fx.symbolic_trace(nn.ReLU())(x + 1) + make_fx(torch.sin)(x)(x)
+
     def attempt(function, **options):
         torch._dynamo.reset()
-        try:
-            return compiled(function, "eager", **options)(torch.ones(1)).item()
-        except torch._dynamo.exc.Unsupported:
-            return "unsupported"
+        breaks, graphs = torch._dynamo.utils.counters["graph_break"], []
+        breaks.clear()
+        torch._dynamo.utils.warn_once_cache.clear()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                fast = compiled(function, lambda graph, _: graphs.append(graph.code) or graph, **options)
+                got = fast(torch.ones(1)).item()
+            except Exception as error:
+                got = type(error).__name__
+        reasons = [re.sub("0x[0-9a-f]+", "", reason) for reason in breaks]
+        return function.__name__, got, graphs, reasons, [str(warning.message) for warning in caught]
 
     def observe():
-        functions = (replays, patches, annotates, starts_a_thread)
+        functions = (replays, patches, annotates, starts_a_thread, asks, traces)
         return [(attempt(function), attempt(function, fullgraph=True)) for function in functions]
+
+    observe()  # some warnings come only once
+    expected = observe()
+    guard.install()
+    differing = [pair for pair in zip(observe(), expected, strict=True) if pair[0] != pair[1]]
+    assert not differing, differing
+
+
+@case
+def no_object_is_swapped_for_another():
+    load_what_install_loads()
+    before = everything()
+    guard.install()
+    after = everything()
+    swapped = {name for name in before if after[name] is not before[name]}
+    assert {name for name in swapped if not isinstance(before[name], type(a_compile.__code__))} == {
+        "torch._dynamo.convert_frame.compile_lock"
+    }
+
+
+@case
+def no_frame_is_added_to_a_stack():
+    stacks = []
+
+    class Looks(nn.Module):
+        def forward(self, x):
+            stacks.append([(frame.filename, frame.lineno) for frame in traceback.extract_stack()])
+            return x + 1
+
+    def backend(graph, inputs):
+        Looks()(1)
+        return graph
+
+    model, x = nn.Sequential(Looks()), torch.ones(1)
+    a_compile()  # the first one wraps Tracer.trace for good
+    for prepare in (int, guard.install):
+        prepare()
+        torch._dynamo.reset()
+        fx.symbolic_trace(model), make_fx(model)(x), compiled(torch.sin, backend)(x)
+        torch.export.export(model, (x,))
+    assert len(stacks) == 8
+    assert stacks[:4] == stacks[4:], [set(old) ^ set(new) for old, new in zip(stacks, stacks[4:], strict=False)]
+
+
+@case
+def the_flags_may_be_written_by_other_libraries():
+    from unittest import mock
+
+    guard.install()
+    if hasattr(torch.compiler, "_is_exporting_flag"):
+        with mock.patch("torch.compiler._is_exporting_flag", True):
+            assert torch.compiler.is_exporting()
+        assert not torch.compiler.is_exporting()
+    if not hasattr(fx._symbolic_trace, "_is_fx_tracing_flag"):
+        return
+
+    def traced(x):
+        assert fx._symbolic_trace._is_fx_tracing_flag
+        with mock.patch.object(fx._symbolic_trace, "_is_fx_tracing_flag", False):
+            assert compiled(torch.neg, lambda graph, _: graph.forward)(torch.ones(1)).item() == -1
+        assert fx._symbolic_trace.is_fx_tracing()
+        return x
+
+    fx.symbolic_trace(traced)
+    with parked(lambda: fx.symbolic_trace(lambda x: x + 1)):
+        assert not fx._symbolic_trace.is_fx_tracing()
+    assert not fx._symbolic_trace._is_fx_tracing_flag
+
+
+def impatient():
+    from fxlab.guard import turn_lock
+
+    turn_lock.STALL_SECONDS, turn_lock.BUSY_SECONDS = 0.3, 1.5
+    guard.install()
+
+
+def polling(pause):
+    def wait(future):
+        deadline = time.monotonic() + WAIT
+        while not future.done() and time.monotonic() < deadline:
+            pause()
+
+    return wait
+
+
+HOLDERS = {
+    "compile": lambda inside: compiled(lambda x: x * 3, lambda graph, _: (inside(), graph)[1])(torch.ones(1)),
+    "symbolic_trace": lambda inside: fx.symbolic_trace(lambda x: (inside(), x)[1]),
+    "make_fx": lambda inside: make_fx(lambda x: (inside(), x)[1])(torch.ones(1)),
+}
+
+
+@case
+def every_added_wait_ends_with_a_warning():
+    impatient()
+    waits = (lambda future: future.result(WAIT), polling(lambda: time.sleep(0.001)), polling(int))
+    for hold in HOLDERS.values():
+        for wait in waits:
+
+            def inside(wait=wait):
+                wait(future := ThreadPoolExecutor(1).submit(fx.symbolic_trace, nn.ReLU()))
+                assert len(future.result(0).graph.nodes) == 3
+
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                hold(inside)
+            assert any("has not moved" in str(warning.message) for warning in caught)
+    assert type(vars(nn.Module)["__call__"]) is type(a_compile)
+    warnings.filterwarnings("error", "fxlab")
+    HOLDERS["compile"](lambda: in_thread(fx.symbolic_trace, nn.ReLU()))
+
+
+def in_new_places(seconds, depth=0):
+    time.sleep(0.1)
+    if depth < 10 * seconds:
+        in_new_places(seconds, depth + 1)
+
+
+@case
+def a_long_healthy_compile_keeps_its_turn():
+    impatient()
+    for work in (lambda: subprocess.run(["sleep", "2"], timeout=WAIT), lambda: in_new_places(2)):
+        waiting = []
+
+        def inside(work=work, waiting=waiting):
+            waiting.append(ThreadPoolExecutor(1).submit(fx.symbolic_trace, nn.ReLU()))
+            work()
+            assert not waiting[0].done()
+
+        HOLDERS["compile"](inside)
+        waiting[0].result(WAIT)
+
+
+@case
+def a_thread_that_keeps_tracing_starves_nobody():
+    guard.install()
+    stop = threading.Event()
+
+    def keep_tracing():
+        while not stop.is_set():
+            make_fx(torch.sin)(torch.ones(1))
+
+    tracers = [ThreadPoolExecutor(1).submit(keep_tracing) for _ in range(2)]
+    try:
+        assert in_thread(a_compile).shape == (3,)
+    finally:
+        stop.set()
+    for tracer in tracers:
+        tracer.result(WAIT)
+
+
+@case
+def eager_control_flow_waits_for_nobody():
+    from fxlab.guard import turn_lock
+
+    def sine(x):
+        return x.sin()
+
+    def cosine(x):
+        return x.cos()
+
+    def step():
+        x = torch.ones(2, requires_grad=True)
+        torch.cond(x.sum() > 0, sine, cosine, (x,)).sum().backward()
+        return x.grad.tolist()
+
+    turn_lock.STALL_SECONDS = 10 * WAIT
+    guard.install()
+    expected, _ = step(), step()
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), torch.ones(2)
+    for activity in (a_compile, lambda: make_fx(model)(x).code, lambda: str(torch.export.export(model, (x,)))):
+        with parked(activity) as beside:
+            assert step() == expected
+        assert str(beside.result()) == str(activity())
+
+
+@contextmanager
+def busy_company():
+    """Threads that run all the time, and never draw."""
+    stop = threading.Event()
+
+    async def tick():
+        while not stop.is_set():
+            await asyncio.sleep(0.001)
+
+    def beat():
+        while not stop.wait(0.001):
+            json.dumps({"alive": time.time()})
+
+    company = [ThreadPoolExecutor(1).submit(job) for job in (lambda: asyncio.run(tick()), beat)]
+    try:
+        yield
+    finally:
+        stop.set()
+        for future in company:
+            future.result(WAIT)
+
+
+@case
+def seeded_results_are_identical_beside_threads_that_never_draw():
+    @torch.compiler.assume_constant_result
+    def noise():
+        return torch.randn(()).item() + random.gauss(0, 1)
+
+    def drawing_compiler(graph, inputs):
+        torch.ops.aten.rand.default([2]), torch.empty(2).normal_(), random.shuffle([1, 2, 3])
+        return graph
+
+    def after_aot(graph, inputs):
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs), torch.rand(1)
+
+    def observe():
+        seen = [seeded_program()]
+        inner = torch._dynamo.backends.common.aot_autograd(fw_compiler=drawing_compiler)
+        for backend in ("aot_eager", inner, lambda graph, inputs: after_aot(graph, inputs)[0]):
+            torch._dynamo.reset()
+            model = nn.Sequential(nn.LazyLinear(4), nn.Dropout())
+            out = compiled(lambda x, model=model: model(x) + noise() * random.random(), backend)(torch.ones(2))
+            seen.append((out.tolist(), torch.rand(1).item(), random.random()))
+        return seen
 
     expected = observe()
     guard.install()
+    with busy_company():
+        assert observe() == expected
+    assert sys.getprofile() is None
+
+
+@case
+def a_draw_beside_a_lazy_modules_own_is_not_repeated():
+    guard.install()
+    draws = []
+
+    class Lazy(nn.LazyLinear):
+        def reset_parameters(self):
+            super().reset_parameters()
+            draws.append(in_thread(torch.rand, ()).item())
+
+    model = Lazy(2)
+    compiled(lambda x: model(x))(torch.ones(2))
+    draws += [torch.rand(()).item() for _ in range(20)]
+    assert len(set(draws)) == len(draws) == 22
+
+
+@case
+def a_worker_is_traced_however_it_gets_its_work():
+    def by_thread(function, *args):
+        out = []
+        (thread := threading.Thread(target=lambda: out.append(function(*args)))).start()
+        thread.join(WAIT)
+        return out[0]
+
+    jobs, answers, pool = queue.Queue(), queue.Queue(), ThreadPoolExecutor(1)
+
+    def serve():
+        with suppress(queue.Empty):
+            while job := jobs.get(timeout=WAIT):
+                answers.put(job[0](*job[1]))
+
+    def by_queue(function, *args):
+        jobs.put((function, args))
+        return answers.get(timeout=WAIT)
+
+    def by_pool(function, *args):
+        return pool.submit(function, *args).result(WAIT)
+
+    class Model(nn.Module):
+        def __init__(self, hand):
+            super().__init__()
+            self.hand, self.layer = hand, nn.Linear(2, 2)
+
+        def branch(self, given):
+            return self.layer.bias * 2 + given["x"] * fx._symbolic_trace.is_fx_tracing()
+
+        def forward(self, x):
+            with fx.traceback.annotate({"a": 1}):
+                x = self.hand(self.layer, self.hand(self.branch, {"x": x}))
+            return x if self.hand is by_queue else x + self.hand(lambda: self.layer.weight.sum())
+
+    def observe():
+        with fx.traceback.preserve_node_meta():
+            graphs = [fx.symbolic_trace(Model(hand)) for hand in (by_thread, by_pool, by_queue)]
+        return [(graph.code, [node.meta.get("custom") for node in graph.graph.nodes]) for graph in graphs]
+
+    threading.Thread(target=serve, daemon=True).start()
+    expected = observe()
+    guard.install()
     assert observe() == expected, (observe(), expected)
-    assert pickle.loads(pickle.dumps(fx.traceback)) is fx.traceback
+
+
+@case
+def a_bystander_may_use_the_model_that_is_being_traced():
+    class Model(nn.Linear):
+        def forward(self, x):
+            return super().forward(x + 1)
+
+    guard.install()
+    model, x = Model(2, 2), torch.ones(2)
+    expected, batch = model(x), torch.ones(2)
+    freed = weakref.ref(batch)
+    with parked(lambda: fx.symbolic_trace(model)):
+        assert torch.equal(model(batch), expected) and type(model.weight) is nn.Parameter
+    del batch
+    assert freed() is None
+
+
+@case
+def an_old_torch_gets_one_clear_line():
+    torch.__version__ = "2.9.1+cpu"
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        guard.install()
+    assert [str(warning.message) for warning in caught] == [
+        "fxlab.guard needs torch 2.11 or later, and this is torch 2.9.1+cpu: nothing is guarded"
+    ]
+    assert {status.state for status in guard.status().values()} == {"cannot apply"}
 
 
 def run_forked(name):

@@ -1,11 +1,11 @@
 import ast
 import json
-import os
+import shutil
 import subprocess
 import sys
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, run_python
 
 CASES_FILE = ROOT / "tests" / "guard_cases.py"
 CASES = [
@@ -17,10 +17,7 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def outcomes(runner):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    done = subprocess.run(
-        [runner.python, CASES_FILE], capture_output=True, text=True, env=environment, timeout=900
-    )
+    done = run_python(runner.python, CASES_FILE, timeout=900)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
@@ -50,22 +47,33 @@ def test_importing_fxlab_loads_neither_torch_nor_pandas():
     assert not {"torch", "pandas", "matplotlib"} & set(loaded.stdout.split())
 
 
-@pytest.mark.parametrize(
-    "look", ["moment.others_may_have_drawn()", "trace.cannot_go_on()", "waits_on_lock(peer)"]
-)
+def test_the_folder_works_when_copied_into_another_package(tmp_path, script):
+    shutil.copytree(ROOT / "fxlab" / "guard", tmp_path / "theirs" / "thread_fix")
+    program = script(f"""
+        import runpy, sys
+        sys.modules["fxlab"] = None
+        from theirs import thread_fix
+        thread_fix.install()
+        assert "cannot apply" not in [status.state for status in thread_fix.status().values()]
+        runpy.run_path({str(ROOT / "data" / "cases" / "overlapping_make_fx.py")!r}, run_name="__main__")
+    """)
+    done = subprocess.run([sys.executable, program], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("look", ["turn.has_stalled()", "waits_on_lock(peer)"])
 def test_a_collection_during_a_look_at_another_thread_does_not_deadlock(script, look):
     """Early Python 3.11 hangs if it frees a threading.local from inside sys._current_frames()."""
     program = script(f"""
         import gc, threading
-        from fxlab.experiment.waiting import waits_on_lock
-        from fxlab.guard.thread_activity import Moment
-        from fxlab.guard.turn_lock import _Trace
+        from fxlab.guard.turn_lock import _Turn
+        from fxlab.rig.gates import waits_on_lock
 
         for allocations in range(40):
             gc.disable()
             (peer := threading.Thread(target=threading.Event().wait, args=(60,), daemon=True)).start()
-            moment, trace = Moment(), _Trace(peer)
-            moment._cpu_time[peer] = None  # as if it had run
+            turn = _Turn(is_compile=False)
+            turn.thread = peer
             garbage = [threading.local()]
             garbage.append(garbage)
             del garbage
@@ -77,8 +85,5 @@ def test_a_collection_during_a_look_at_another_thread_does_not_deadlock(script, 
         {look}
         print(gc.isenabled())
     """)
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    done = subprocess.run(
-        [sys.executable, program], capture_output=True, text=True, env=environment, timeout=30
-    )
+    done = run_python(sys.executable, program, timeout=30)
     assert done.stdout == "False\n", done.stderr

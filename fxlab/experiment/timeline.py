@@ -40,8 +40,8 @@ def fx_flag() -> bool:
     namespace = module.Tracer.create_arg.__globals__
     if "_get_is_fx_tracing" in namespace:
         return bool(namespace["_get_is_fx_tracing"]())
-    if "_per_thread" in namespace:  # the guard
-        return bool(namespace["_per_thread"]._is_fx_tracing_flag)
+    if guarded := namespace.get("_guard__is_fx_tracing_flag"):
+        return bool(guarded.value)
     return bool(namespace.get("_is_fx_tracing_flag"))
 
 

@@ -7,7 +7,7 @@ import functools
 import threading
 from types import CodeType, FrameType
 
-from ..guard.other_frames import top_frame
+from ..guard.other_threads import top_frame
 
 
 def waits_on_lock(thread: threading.Thread) -> bool:

@@ -9,11 +9,14 @@ Needs only torch and the standard library. See docs/guard.md for what it leaves 
 from __future__ import annotations
 
 import importlib
+import re
+import sys
 import warnings
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from .edits import CannotApply, Edits, NotNeeded
+from . import rewriting
+from .edits import CannotApply, Edits, NotNeeded, functions_in
 
 __all__ = ["install", "status", "uninstall"]
 
@@ -52,7 +55,7 @@ def uninstall() -> None:
     edits, _edits = _edits, None
     if edits is not None:
         edits.undo()
-        _status.clear()
+    _status.clear()
 
 
 def status() -> dict[str, PatchStatus]:
@@ -63,6 +66,13 @@ def status() -> dict[str, PatchStatus]:
 
 def _install(names: Iterable[str]) -> None:
     global _edits
+    import torch
+
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 11):
+        reason = f"needs torch 2.11 or later, and this is torch {torch.__version__}"
+        _status.update(dict.fromkeys(names, PatchStatus("cannot apply", reason)))
+        warnings.warn(f"fxlab.guard {reason}: nothing is guarded", RuntimeWarning, stacklevel=3)
+        return
     from torch._dynamo import convert_frame
 
     # Dynamo's lock keeps out both a second install and a compile that is halfway through.
@@ -72,21 +82,24 @@ def _install(names: Iterable[str]) -> None:
         edits = Edits()
         try:
             outcomes = {name: _apply(name, edits) for name in names}
+            _hide_from_dynamo()
             for name, (state, reason) in outcomes.items():
                 if state == "cannot apply":
                     warnings.warn(f"fxlab.guard cannot apply {name}: {reason}", RuntimeWarning, stacklevel=3)
         except BaseException:
             edits.undo()
             raise
+        finally:
+            rewriting.trees.clear()
         _edits = edits
         _status.update(outcomes)
 
 
 def _apply(name: str, edits: Edits) -> PatchStatus:
-    patch = importlib.import_module(f"{__name__}.{name}")
     own = Edits()
     edits.on_undo(own.undo)
     try:
+        patch = importlib.import_module(f"{__name__}.{name}")
         patch.apply(own)
     except NotNeeded as why:
         return PatchStatus("not needed", str(why))
@@ -94,3 +107,14 @@ def _apply(name: str, edits: Edits) -> PatchStatus:
         own.undo()
         return PatchStatus("cannot apply", f"this torch differs from what the patch expects: {why}")
     return PatchStatus("applied", (patch.__doc__ or "").partition("\n")[0])
+
+
+def _hide_from_dynamo() -> None:
+    """Or it would compile the guard's own functions, when compiled code happens to reach them."""
+    from torch._dynamo.eval_frame import skip_code
+
+    for module in [module for name, module in list(sys.modules.items()) if name.startswith(f"{__name__}.")]:
+        for function in functions_in(module):
+            if function.__globals__ is vars(module):
+                for code in rewriting.nested_code(function.__code__):
+                    skip_code(code)

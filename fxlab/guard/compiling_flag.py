@@ -11,7 +11,8 @@ FLAGS = ("_is_compiling_flag", "_is_exporting_flag", "_is_non_strict_tracing_fla
 def apply(edits: Edits) -> None:
     shared = [name for name in FLAGS if hasattr(torch.compiler, name)]
     if shared:
-        localise(edits, torch.compiler, dict.fromkeys(shared, bool))
+        writers = ("torch._export.utils", "torch._dynamo.convert_frame")
+        localise(edits, torch.compiler, dict.fromkeys(shared, False), *writers)
     elif hasattr(torch.compiler, "_session_flags"):
         raise NotNeeded("this torch already keeps these flags per thread")
     else:

@@ -19,7 +19,8 @@ from torch._higher_order_ops import utils as hop_utils
 from torch.utils import _config_module
 from torch.utils._config_module import ConfigModule, ContextDecorator, _ConfigEntry
 
-from .edits import Edits, NotNeeded, hidden_from_dynamo
+from .edits import Edits, NotNeeded
+from .rewriting import rewrite
 
 
 @dataclass(eq=False, slots=True)
@@ -48,9 +49,6 @@ def apply(edits: Edits) -> None:
     if hasattr(_config_module, "ContextVar"):
         raise NotNeeded("this torch already keeps config per thread")
 
-    def layered(patch: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda config, *args, **kwargs: _Patch(config, patch(config, *args, **kwargs).changes)
-
     def recreate(patch: Any) -> Any:
         """Called each time a decorated function runs, so it reaches decorators made before install()."""
         if isinstance(patch, _Patch):
@@ -61,12 +59,11 @@ def apply(edits: Edits) -> None:
     edits.on_undo(_flatten)
     edits.add(_ConfigEntry, "layers", ())
     edits.add(_ConfigEntry, "__setattr__", _writer())
-    edits.wrap(ConfigModule, "patch", layered)
-    edits.wrap(ConfigModule, "_make_closure_patcher", _private_patcher)
-    edits.add(ContextDecorator, "_recreate_cm", hidden_from_dynamo(recreate))
-    methods = (vars(_LayeredEntry)["user_override"].fget, _Patch.__init__, _Patch.__enter__, _Patch.__exit__)
-    for helper in (_visible, _layers, _push, _pop, _entry, *methods):
-        hidden_from_dynamo(helper)
+    edits.add(ContextDecorator, "_recreate_cm", recreate)
+    layered = {"ConfigPatch()": "_guard_patch(config, changes)"}
+    rewrite(edits, _config_module, "ConfigModule.patch", layered, _guard_patch=_Patch)
+    private = {"return change": "return _guard_private(self, changes, change)"}
+    rewrite(edits, _config_module, "ConfigModule._make_closure_patcher", private, _guard_private=_private)
 
 
 def _layers(entry: Any) -> list[_Layer]:
@@ -107,31 +104,26 @@ def _pop(entry: Any, writer: object) -> bool:
     return bool(layers)
 
 
-def _private_patcher(make_plain: Callable[..., Any]) -> Callable[..., Any]:
+def _private(config: Any, changes: Mapping[str, object], plain: Callable[[], Any]) -> Callable[[], Any]:
     """dynamic=True or False patches the config round every call, so this one has to be fast."""
+    entries = [(config._config[key], value) for key, value in changes.items()]
 
-    def make(config: Any, **changes: object) -> Callable[[], Callable[[], None]]:
-        plain = make_plain(config, **changes)
-        entries = [(config._config[key], value) for key, value in changes.items()]
+    def change() -> Callable[[], None]:
+        for entry, _ in entries:
+            if type(entry) is not _LayeredEntry:  # the first call, or a call after uninstall()
+                return plain()
+        me, added = threading.get_ident(), []
+        for entry, value in entries:
+            entry.layers.append(layer := _Layer(me, value, None, False))
+            added.append((entry.layers, layer))
 
-        def change() -> Callable[[], None]:
-            for entry, _ in entries:
-                if type(entry) is not _LayeredEntry:  # the first call, or a call after uninstall()
-                    return plain()
-            me, added = threading.get_ident(), []
-            for entry, value in entries:
-                entry.layers.append(layer := _Layer(me, value, None, False))
-                added.append((entry.layers, layer))
+        def revert() -> None:
+            for layers, layer in added:
+                layers.remove(layer)
 
-            def revert() -> None:
-                for layers, layer in added:
-                    layers.remove(layer)
+        return revert
 
-            return revert
-
-        return change
-
-    return make
+    return change
 
 
 def _writer() -> Callable[[Any, str, object], None]:
@@ -139,17 +131,17 @@ def _writer() -> Callable[[Any, str, object], None]:
     change = torch._dynamo.config._make_closure_patcher()  # as held by functions wrapped before install()
     change_code, revert_code = change.__code__, change().__code__
     by_hand = (hop_utils._set_compilation_env, torch._dynamo.utils.disable_cache_limit)  # eager flex, cond
-    by_hand_codes = {id(inspect.unwrap(function).__code__) for function in by_hand}
+    by_hand_names = {function.__name__ for function in by_hand}
 
     def write(entry: Any, name: str, value: object) -> None:
         caller = sys._getframe(1)
         if name != "user_override":
             vars(entry)[name] = value
-        elif caller.f_code is change_code:
+        elif caller.f_code == change_code:
             _push(entry, value, change_code, shared=False)
-        elif caller.f_code is revert_code and _pop(entry, change_code):
+        elif caller.f_code == revert_code and _pop(entry, change_code):
             pass
-        elif caller.f_back is not None and id(caller.f_back.f_code) in by_hand_codes:
+        elif caller.f_back is not None and caller.f_back.f_code.co_name in by_hand_names:
             if not _pop(entry, caller.f_back):
                 _push(entry, value, caller.f_back, shared=False)
         elif layer := _visible(entry):
@@ -157,7 +149,7 @@ def _writer() -> Callable[[Any, str, object], None]:
         else:
             vars(entry)[name] = value
 
-    return hidden_from_dynamo(write)
+    return write
 
 
 def _entry(config: Any, key: str) -> Any:

@@ -6,78 +6,97 @@ recompile limit, past which new shapes silently run in eager mode.
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import threading
 import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-from torch._dynamo.convert_frame import CatchErrorsWrapper, ConvertFrameAssert
-from torch._dynamo.eval_frame import _debug_get_cache_entry_list as _cache_entries
+from torch._C._dynamo import eval_frame
+from torch._dynamo import convert_frame
 from torch._dynamo.guards import GuardManagerWrapper
 from torch._dynamo.types import GuardedCode, wrap_guarded_code
 
 from .edits import Edits
+from .rewriting import BODY, rewrite
 
+CHANGES = {
+    "compute_cache_size(": "_guard_uncount(..., frame)",
+    "global initial_global_state": "if reused := _guard_reuse(self, frame): return reused\n...",
+    "_compile(": "_guard_announce(..., self, frame)",
+}
+SPENT = "<used once>"
 
-class _Compiled(NamedTuple):
-    original: object  # the code that was compiled
-    backend: object
-    guarded: Any  # has code, guard_manager, compile_id and trace_annotation
+# By thread: the compiles that ended while it waited, which may not have reached the cache yet.
+_inboxes: dict[int, list[tuple[object, object, Any]]] = {}
+# By guard manager: the thread that compiled the graph, and the region of the cache that it is for.
+_origins: weakref.WeakKeyDictionary[Any, tuple[threading.Thread, int]] = weakref.WeakKeyDictionary()
+_region = getattr(eval_frame, "get_eval_frame_isolate_recompiles_id", lambda: -1)
 
 
 def apply(edits: Edits) -> None:
-    # By thread: the compiles that ended while it waited, which may not have reached the cache yet.
-    inboxes: dict[int, list[_Compiled]] = {}
     _never_matching()  # fail now, and not in the middle of a compile, if this torch cannot build one
-
-    def listening(callback: Callable[..., Any]) -> Callable[..., Any]:
-        def before_lock(*args: Any, **kwargs: Any) -> Any:
-            inboxes[threading.get_ident()] = []
-            try:
-                return callback(*args, **kwargs)
-            finally:
-                inboxes.pop(threading.get_ident(), None)
-
-        return before_lock
-
-    def reusing(convert: Callable[..., Any]) -> Callable[..., Any]:
-        def under_lock(converter: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
-            if converter._export:
-                return convert(converter, frame, *args, **kwargs)
-            backend = _innermost(converter)
-            cached = [_Compiled(frame.f_code, entry.backend, entry) for entry in _cache_entries(frame.f_code)]
-            for original, made_by, done in inboxes.pop(threading.get_ident(), []) + cached:
-                if (
-                    original is frame.f_code
-                    and made_by == backend
-                    and done.guard_manager.check(frame.f_locals)
-                ):
-                    once = GuardedCode(done.code, _never_matching(), done.compile_id, done.trace_annotation)
-                    return wrap_guarded_code(once)
-            result = convert(converter, frame, *args, **kwargs)
-            if result.guarded_code is not None:
-                for inbox in list(inboxes.values()):
-                    inbox.append(_Compiled(frame.f_code, backend, result.guarded_code))
-            return result
-
-        return under_lock
-
-    edits.wrap(CatchErrorsWrapper, "__call__", listening)
-    edits.wrap(ConvertFrameAssert, "__call__", reusing)
+    listening = {BODY: "with _guard_listening(): ..."}
+    rewrite(edits, convert_frame, "CatchErrorsWrapper.__call__", listening, _guard_listening=_listening)
+    hooks = {"_guard_uncount": _uncount, "_guard_reuse": _reuse, "_guard_announce": _announce}
+    rewrite(edits, convert_frame, "ConvertFrameAssert.__call__", CHANGES, **hooks)
 
 
-def _innermost(backend: Any) -> Any:
-    while hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend
-    return backend
+@contextlib.contextmanager
+def _listening() -> Iterator[None]:
+    _inboxes[threading.get_ident()] = []
+    try:
+        yield
+    finally:
+        _inboxes.pop(threading.get_ident(), None)
+
+
+def _announce(result: Any, converter: Any, frame: Any) -> Any:
+    if result.guarded_code is not None and not converter._export:
+        _origins[result.guarded_code.guard_manager] = threading.current_thread(), _region()
+        for inbox in list(_inboxes.values()):
+            inbox.append((frame.f_code, _backend(converter), result.guarded_code))
+    return result
+
+
+def _reuse(converter: Any, frame: Any) -> Any:
+    """Another thread's graph, if dynamo would have taken it from the cache had it looked just now."""
+    me, code = threading.current_thread(), frame.f_code
+    cached = [(code, entry.backend, entry) for entry in eval_frame._debug_get_cache_entry_list(code)]
+    for original, backend, graph in _inboxes.get(threading.get_ident(), []) + cached:
+        thread, region = _origins.get(graph.guard_manager, (me, None))
+        if thread is me or region != _region() or original is not code or converter._export:
+            continue
+        if backend == _backend(converter) and graph.guard_manager.check(frame.f_locals):
+            return used_once(graph)
+    return None
+
+
+def _backend(wrapper: Any) -> Any:
+    while hasattr(wrapper, "_torchdynamo_orig_backend"):
+        wrapper = wrapper._torchdynamo_orig_backend
+    return wrapper
+
+
+def used_once(graph: Any) -> Any:
+    """Dynamo caches whatever a compile returns, so this code comes with guards that never pass."""
+    return wrap_guarded_code(GuardedCode(graph.code, _never_matching(), graph.compile_id, graph.trace_annotation))
 
 
 def _never_matching() -> Any:
-    """Dynamo caches whatever a compile returns, so reused code comes with guards that never pass."""
     guards = GuardManagerWrapper()
-    guards.root.add_lambda_guard(lambda _: False, ["fxlab.guard: reused another thread's compile"], None)
+    guards.root.add_lambda_guard(lambda _: False, ["fxlab.guard: this entry served one call"], None)
     guards.global_scope, guards.closure_vars = {"G": {}}, {}
     guards.diff_guard_root = guards.root
     # An entry tied to an object that the frame lacks does not count towards recompile_limit.
-    guards.id_matched_objs = {"<reused>": weakref.ref(_Compiled)}
+    guards.id_matched_objs = {SPENT: weakref.ref(GuardedCode)}
     return guards
+
+
+def _uncount(size: Any, frame: Any) -> Any:
+    """Nor may such entries count towards accumulated_recompile_limit."""
+    entries = eval_frame._debug_get_cache_entry_list(frame.f_code)
+    spent = sum(SPENT in entry.guard_manager.id_matched_objs for entry in entries)
+    least = size.num_cache_entries_with_same_id_matched_objs
+    return dataclasses.replace(size, **{name: max(count - spent, least) for name, count in vars(size).items()})

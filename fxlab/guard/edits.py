@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
 
@@ -42,15 +43,24 @@ class Edits:
             setattr(owner, name, value)
             self.on_undo(lambda: delattr(owner, name))
 
-    def wrap(self, owner: Any, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
-        """Replace a function with make(function), keeping its name and signature."""
-        original = getattr(owner, name)
-        self.replace(owner, name, hidden_from_dynamo(functools.wraps(original)(make(original))))
 
-
-def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Stop dynamo from compiling one of our functions when compiled code happens to call it."""
-    from torch._dynamo.eval_frame import skip_code
-
-    skip_code(function.__code__)
-    return function
+def functions_in(module: ModuleType) -> Iterator[FunctionType]:
+    """The live functions of a module and of its classes, under whatever decorators and wrappers."""
+    pending, seen = list(vars(module).values()), set()
+    while pending:
+        item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if type(item) is FunctionType:
+            yield item
+            pending.append(vars(item).get("__wrapped__"))
+            for cell in item.__closure__ or ():
+                with contextlib.suppress(ValueError):  # an empty cell
+                    pending.append(cell.cell_contents)
+        elif issubclass(type(item), type) and vars(item).get("__module__") == module.__name__:
+            pending += vars(item).values()
+        elif type(item) is property:
+            pending += [item.fget, item.fset]
+        elif hasattr(type(item), "__get__"):  # staticmethod, functools.cache, a tracing library's proxy
+            pending.append(getattr(item, "__wrapped__", None))

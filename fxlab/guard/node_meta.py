@@ -1,22 +1,18 @@
 """Each thread has its own FX node metadata, which create_block_mask also writes."""
 
-from collections.abc import Callable
-
 from torch.fx import traceback
 
 from .edits import Edits
-from .per_thread import localise
+from .per_thread import Container, localise
 
-INITIAL: dict[str, Callable[[], object]] = {
-    "current_meta": dict,
-    "current_replay_node": lambda: None,
-    "should_preserve_node_meta": bool,
-    "_should_preserve_node_meta": bool,
-}
+IDLE = {"current_replay_node": None, "should_preserve_node_meta": False, "_should_preserve_node_meta": False}
+WRITERS = (
+    "torch._functorch._aot_autograd.graph_capture_wrappers",
+    "torch.fx.experimental.proxy_tensor",
+    "torch.utils.checkpoint",
+)
 
 
 def apply(edits: Edits) -> None:
-    # Other torch modules import this very dict by name, so the installing thread keeps it.
-    shared_meta = traceback.current_meta
-    localise(edits, traceback, {name: make for name, make in INITIAL.items() if hasattr(traceback, name)})
-    traceback.current_meta = shared_meta
+    localise(edits, traceback, {name: idle for name, idle in IDLE.items() if hasattr(traceback, name)})
+    localise(edits, traceback, {"current_meta": {}}, *WRITERS, own=Container)

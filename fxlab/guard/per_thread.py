@@ -1,94 +1,101 @@
 """Turn a module's globals into per-thread values.
 
 `global x; x = 1` writes straight into the module's dict, and no object, proxy or `__getattr__` can
-intercept that. So the functions that use the name are compiled again from torch's own source, with
-`x` read as `_per_thread.x`, and given the new code in place. References taken earlier see the change,
-and tracebacks keep their line numbers.
+intercept that. So torch's functions that use the name are rewritten to go through a Variable. The global
+stays, and shows the latest value, so code that we did not rewrite works as it does in plain torch.
 """
 
 from __future__ import annotations
 
 import ast
 import importlib
-import inspect
-import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
-from types import CodeType, FunctionType, ModuleType
+import re
+from collections.abc import Callable
+from threading import get_ident
+from types import ModuleType
 from typing import Any
 
-from .edits import CannotApply, Edits
+import torch
 
-STORE = "_per_thread"
-
-
-def localise(edits: Edits, module: ModuleType, initial: Mapping[str, Callable[[], object]]) -> None:
-    """Give each thread its own copy of each named global, starting from initial[name]()."""
-
-    class Store(threading.local):
-        def __init__(self) -> None:
-            vars(self).update({name: make() for name, make in initial.items()})
-
-    store = Store()
-    edits.add(module, STORE, store)
-    for function, code in _recompiled(module, initial):
-        edits.replace(function, "__code__", code)
-    # Other modules write `module.name = value`; a property on the module's class catches that.
-    members: dict[str, object] = {name: _forward(store, name) for name in initial}
-    # cloudpickle knows modules by their exact type.
-    members["__reduce__"] = lambda self: (importlib.import_module, (self.__name__,))
-    edits.replace(module, "__class__", type("module", (type(module),), members))
+from .edits import Edits
+from .rewriting import fill, recompile, transform_children
+from .trace_threads import thread_served
 
 
-def _forward(store: threading.local, name: str) -> property:
-    return property(lambda _: getattr(store, name), lambda _, value: setattr(store, name, value))
+class Variable(dict[int, object]):
+    """By thread, the values that differ from the idle one. While there is none, torch reads the global."""
+
+    def __init__(self, module: ModuleType, name: str, idle: object) -> None:
+        self.space, self.name, self.idle, self.shown = vars(module), name, idle, vars(module)[name]
+
+    @property
+    def value(self) -> object:
+        if self.space[self.name] is not self.shown:  # someone else has written the global, for all threads
+            return self.space[self.name]
+        return self._own()
+
+    @value.setter
+    def value(self, value: object) -> None:
+        me, inherited = get_ident(), self._inherited()
+        # No call from here on, so no other thread can run between these steps.
+        if self.space[self.name] is not self.shown:
+            for thread in [*self]:
+                del self[thread]
+        self[me] = value
+        if value is inherited:
+            del self[me]
+        self.shown = self.space[self.name] = value if me in self or not self else self[[*self][-1]]
+
+    def _own(self) -> object:
+        return self[get_ident()] if get_ident() in self else self._inherited()
+
+    def _inherited(self) -> object:
+        return self.get(thread_served(), self.idle)
 
 
-def _recompiled(module: ModuleType, names: Collection[str]) -> Iterator[tuple[FunctionType, CodeType]]:
-    try:
-        source = inspect.getsource(module)
-    except OSError as error:
-        raise CannotApply(f"the source of {module.__name__} is not installed") from error
-    as_written = _code_by_name(module, ast.parse(source))
-    rewritten = _code_by_name(module, _ReadFromStore(names).visit(ast.parse(source)))
-    for qualname, code in rewritten.items():
-        if code != as_written[qualname]:
-            yield _running(module, as_written[qualname]), code
+class Container(Variable):
+    """For a value that torch changes in place. The first thread to ask keeps it; others get a new one."""
+
+    def _own(self) -> object:
+        thread = thread_served() or get_ident()
+        if thread not in self:
+            self[thread] = type(self.idle)() if self else self.shown
+        value = self.shown = self.space[self.name] = self[thread]
+        return value
+
+    @Variable.value.setter  # type: ignore[attr-defined]
+    def value(self, value: object) -> None:
+        self[thread_served() or get_ident()] = self.shown = self.space[self.name] = value
 
 
-def _code_by_name(module: ModuleType, tree: ast.Module) -> dict[str, CodeType]:
-    """The code of every function and method in the tree."""
-    found = {}
-    scopes = [compile(ast.fix_missing_locations(tree), str(module.__file__), "exec", dont_inherit=True)]
-    while scopes:
-        for constant in scopes.pop().co_consts:
-            if isinstance(constant, CodeType) and constant.co_flags & inspect.CO_NEWLOCALS:
-                found[constant.co_qualname] = constant
-            elif isinstance(constant, CodeType):
-                scopes.append(constant)
-    return found
+def localise(edits: Edits, module: ModuleType, idle: dict[str, Any], *users: str, own: Any = Variable) -> None:
+    """Give each thread its own value of these globals, in the module and in the other modules named."""
+    variables = {name: own(module, name, value) for name, value in idle.items()}
+    mention = re.compile(rf"\b({'|'.join(idle)})\b")
+    for user in (module, *map(importlib.import_module, users)):
+        for name, variable in variables.items():
+            edits.add(user, f"_guard_{name}", variable)
+        edits.add(user, "_guard_in_dynamo", torch.compiler.is_dynamo_compiling)
+        recompile(edits, user, lambda _, text: bool(mention.search(text)), _redirect(variables))
 
 
-def _running(module: ModuleType, code: CodeType) -> FunctionType:
-    """The live function that runs this code, under whatever decorators."""
-    found: Any = module
-    for part in code.co_qualname.split("."):
-        found = getattr(found, part)
-    function = inspect.unwrap(found, stop=lambda f: getattr(f, "__code__", None) == code)
-    if getattr(function, "__code__", None) != code:
-        raise CannotApply(f"{module.__name__}.{code.co_qualname} does not match its source; already patched?")
-    return function
+def _redirect(variables: dict[str, Variable]) -> Callable[[ast.FunctionDef], object]:
+    """Dynamo, when it reads one of these functions, takes the branch that holds torch's own code."""
 
+    def name_of(node: ast.AST) -> str | None:
+        name = getattr(node, "id", None) or getattr(node, "attr", None)
+        return name if name in variables else None
 
-class _ReadFromStore(ast.NodeTransformer):
-    def __init__(self, names: Collection[str]) -> None:
-        self.names = names
+    def change(node: Any) -> Any:
+        if isinstance(node, ast.Assign) and (name := name_of(node.targets[0])):
+            node.value = change(node.value)
+            branches = fill(f"if _guard_in_dynamo(): ...\nelse: _guard_{name}.value = None", node)
+            branches[0].orelse[0].value = node.value
+            return branches
+        if (name := name_of(node)) and isinstance(node.ctx, ast.Load):
+            # Warm calls read the flags, so an empty Variable must cost them next to nothing.
+            in_use = "" if isinstance(variables[name], Container) else f"_guard_{name} and "
+            return fill(f"_guard_{name}.value if {in_use}not _guard_in_dynamo() else ...", node)
+        return transform_children(node, change)
 
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        if node.id not in self.names:
-            return node
-        return ast.copy_location(ast.Attribute(ast.Name(STORE, ast.Load()), node.id, node.ctx), node)
-
-    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
-        self.generic_visit(node)
-        node.simple = int(node.simple and isinstance(node.target, ast.Name))
-        return node
+    return change

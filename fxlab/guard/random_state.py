@@ -1,82 +1,88 @@
 """A compile no longer rewinds the random generators past another thread's draws.
 
-Dynamo saves each generator's state and puts it back, to hide draws of its own. That restore still
-happens when no other thread can have drawn in between, so seeded programs give the same numbers.
+Dynamo saves each generator's state and puts it back, to hide draws of its own. That still happens when
+those were the only draws, so seeded programs give the same numbers.
 """
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import functools
+import inspect
 import random
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
+from torch._dynamo import convert_frame, utils
 
+from . import write_backs
 from .edits import Edits
-from .thread_activity import Moment, noting_starts
+from .rewriting import BODY, rewrite
 
-RESTORING_MODULES = ("torch._dynamo.convert_frame", "torch._dynamo.utils")
-
-
-class _Save(NamedTuple):
-    frame_id: int
-    instruction: int
-    moment: Moment
-    state: object
-
-
-class _RecentSaves(threading.local):
-    def __init__(self) -> None:
-        self.saves: deque[_Save] = deque(maxlen=64)
+_python_state = super(random.Random, random._inst).getstate  # type: ignore[attr-defined]
+_recent = threading.local()
 
 
 def apply(edits: Edits) -> None:
-    edits.wrap(threading.Thread, "start", noting_starts)
-    _protect(edits, torch.random, "get_rng_state", "set_rng_state")
-    _protect(edits, torch.cuda, "get_rng_state", "set_rng_state")
-    _protect(edits, random, "getstate", "setstate", from_cpp=True)
+    write_backs.prepare(edits)
+    setters = {"torch.random.set_rng_state": "cpu", "torch.cuda.set_rng_state": "cuda"}
+    write_backs.protect(edits, utils, "preserve_rng_state", setters, generators)
+    if "random.setstate" in inspect.getsource(convert_frame.preserve_global_state):
+        setters["random.setstate"] = "python"
+    else:
+        _take_over_from_cpp(edits)
+    write_backs.protect(edits, convert_frame, "preserve_global_state.<locals>._fn", setters, generators)
 
 
-def _protect(edits: Edits, owner: Any, getter: str, setter: str, from_cpp: bool = False) -> None:
-    recent = _RecentSaves()
-    plain_get = getattr(owner, getter)
-
-    def saving(get_state: Callable[..., Any]) -> Callable[..., Any]:
-        def save(*args: Any, **kwargs: Any) -> Any:
-            caller = sys._getframe(1)
-            if not from_cpp and caller.f_globals.get("__name__") not in RESTORING_MODULES:
-                return get_state(*args, **kwargs)
-            moment = Moment()
-            state = get_state(*args, **kwargs)
-            recent.saves.appendleft(_Save(id(caller), caller.f_lasti, moment, state))
-            return state
-
-        return save
-
-    def restoring(set_state: Callable[..., None]) -> Callable[..., None]:
-        def restore(*args: Any, **kwargs: Any) -> None:
-            caller = sys._getframe(1)
-            by_dynamo = caller.f_globals.get("__name__") in RESTORING_MODULES
-            for save in recent.saves:
-                # Dynamo's C++ has no frame, so its save and restore seem to come from one instruction.
-                by_cpp = save.instruction == caller.f_lasti and bool(args) and args[0] is save.state
-                if save.frame_id == id(caller) and (by_dynamo or by_cpp):
-                    if _same(plain_get(*args[1:]), args[0]) or save.moment.others_may_have_drawn():
-                        return
-                    break
-            set_state(*args, **kwargs)
-
-        return restore
-
-    edits.wrap(owner, getter, saving)
-    edits.wrap(owner, setter, restoring)
+def generators() -> dict[str, Any]:
+    readers = {"python": _python_state, "cpu": functools.partial(_state_of, torch.default_generator)}
+    if torch.cuda.is_available():  # this has not run on a GPU
+        device = torch.cuda.current_device()
+        readers["cuda"] = functools.partial(_state_of, torch.cuda.default_generators[device])
+    return readers
 
 
-def _same(now: Any, saved: Any) -> bool:
-    if isinstance(saved, tuple):
-        return now == saved
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        return torch.equal(now, saved)
+def _state_of(generator: Any) -> bytes:
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        state = generator.get_state()
+        return ctypes.string_at(state.data_ptr(), state.numel())
+
+
+def _take_over_from_cpp(edits: Edits) -> None:
+    """From torch 2.12, dynamo's C++ saves Python's generator. Drop its restore, and make our own."""
+    noting, dropping = {"super().getstate()": "_guard_note(...)"}, "if _guard_from_cpp(state): return\n..."
+    rewrite(edits, random, "Random.getstate", noting, _guard_note=_note)
+    rewrite(edits, random, "Random.setstate", {BODY: dropping}, _guard_from_cpp=_from_cpp)
+    restoring = {BODY: "with _guard_python_rng(): ..."}
+    rewrite(edits, convert_frame, "ConvertFrameAssert.__call__", restoring, _guard_python_rng=_python_rng)
+
+
+def _caller() -> object:
+    frame = sys._getframe(2).f_back
+    return frame and (id(frame), id(frame.f_code), frame.f_lasti)
+
+
+def _note(words: object) -> object:
+    vars(_recent).setdefault("saves", deque(maxlen=16)).append((_caller(), words))
+    return words
+
+
+def _from_cpp(state: Any) -> bool:
+    """C++ has no frame, so its save and its restore seem to come from one instruction."""
+    caller = _caller()
+    return any(by == caller and state[1] is words for by, words in getattr(_recent, "saves", ()))
+
+
+@contextlib.contextmanager
+def _python_rng() -> Iterator[None]:
+    with write_backs.saving(lambda: {"python": _python_state}) as if_own:
+        state = random.getstate()
+        try:
+            yield
+        finally:
+            if_own("python", random.setstate)(state)

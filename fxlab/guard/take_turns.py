@@ -1,57 +1,80 @@
-"""Traces, exports and compiles take turns; calls to code that is already compiled do not."""
+"""Traces, exports and compiles take turns; calls to code that is already compiled do not.
+
+Eager cond, scan and flex attention trace their backward on every step. Those traces take no turn, and
+so the state that make_fx needs is kept per thread.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch._dynamo import convert_frame
-from torch.export import ExportedProgram, _trace
+from torch.export import _trace, exported_program
 from torch.fx import _symbolic_trace
-from torch.fx.experimental.proxy_tensor import _MakefxTracer
+from torch.fx.experimental import proxy_tensor
 
 from .edits import Edits
+from .per_thread import Container, localise
+from .rewriting import BODY, rewrite
 from .turn_lock import TurnLock
+
+MAKE_FX_STATE = ("CURRENT_DECOMPOSITION_TABLE", "ORIGINAL_ATEN", "_CURRENT_MAKE_FX_TRACER")
+
+
+class _PatchesNothing(_symbolic_trace._Patcher):
+    """make_fx's patches on nn.Module only pass calls through, but a compile beside it would see them."""
+
+    def patch(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    patch_method = patch
 
 
 def apply(edits: Edits) -> None:
     lock = TurnLock(convert_frame.compile_lock)
 
     @contextlib.contextmanager
-    def turn() -> Iterator[None]:
-        # A backward inside the trace must stay on this thread: autograd's could be waiting for the turn.
-        with lock.tracing(), torch.autograd.set_multithreading_enabled(False):
-            yield
+    def turn(needed: bool = True) -> Iterator[None]:
+        # A backward inside the trace must stay on this thread, which has the turn and the state.
+        with lock.tracing() if needed else contextlib.nullcontext():
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
 
-    def in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
-        def run_in_turn(*args: Any, **kwargs: Any) -> Any:
-            with turn():
-                return function(*args, **kwargs)
+    def make_fx_turn() -> Any:
+        callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+        return turn(needed=not any(name.startswith("torch._higher_order_ops") for name in callers))
 
-        return run_in_turn
-
-    def patcher_in_turn(new_patcher: Callable[..., Any]) -> Callable[..., Any]:
-        @contextlib.contextmanager
-        def patching(*args: Any, **kwargs: Any) -> Iterator[Any]:
-            with turn(), new_patcher(*args, **kwargs) as patcher:
-                try:
-                    yield patcher
-                finally:
-                    with lock:  # whoever was let in beside this trace must unpatch first
-                        pass
-
-        return lambda *args, **kwargs: patching(*args, **kwargs)
+    @contextlib.contextmanager
+    def patcher(tracer: Any, new_patcher: Callable[[], Any]) -> Iterator[Any]:
+        if type(tracer) is proxy_tensor.PythonKeyTracer and not lock.is_mine():
+            yield _PatchesNothing()
+            return
+        with turn(), new_patcher() as real:
+            try:
+                yield real
+            finally:
+                lock.outlast_guests()
 
     edits.replace(convert_frame, "compile_lock", lock)
-    edits.wrap(_symbolic_trace, "_new_patcher", patcher_in_turn)
+    in_turn = {BODY: "with _guard_turn(): ..."}
+    patching = {"_new_patcher()": "_guard_patcher(self, _new_patcher)"}
+    rewrite(edits, _symbolic_trace, "Tracer.trace", patching, _guard_patcher=patcher)
     # These change global state before they reach Tracer.trace, so their turn starts earlier.
-    edits.wrap(_MakefxTracer, "trace", in_turn)
-    edits.wrap(_trace, "_export", in_turn)
-    edits.wrap(_trace, "_export_for_training", in_turn)
-    edits.wrap(ExportedProgram, "run_decompositions", in_turn)
+    rewrite(edits, proxy_tensor, "_MakefxTracer.trace", in_turn, _guard_turn=make_fx_turn)
+    rewrite(edits, _trace, "_export", in_turn, _guard_turn=turn)
+    rewrite(edits, _trace, "_export_for_training", in_turn, _guard_turn=turn)
+    rewrite(edits, exported_program, "ExportedProgram.run_decompositions", in_turn, _guard_turn=turn)
+
+    state = {name: vars(proxy_tensor).get(name, ...) for name in MAKE_FX_STATE}
+    shared = {name: value for name, value in state.items() if value is None or isinstance(value, dict)}
+    localise(edits, proxy_tensor, shared, "torch._higher_order_ops.utils")
+    modes = "_mode_stack_state_for_pre_dispatch"
+    localise(edits, torch._ops, {modes: getattr(torch._ops, modes)}, own=Container)
 
 
 def _after_fork() -> None:

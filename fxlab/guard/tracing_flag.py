@@ -11,4 +11,4 @@ def apply(edits: Edits) -> None:
         raise NotNeeded("this torch already keeps the flag per thread")
     if not hasattr(_symbolic_trace, "_is_fx_tracing_flag"):
         raise CannotApply("torch.fx._symbolic_trace has no _is_fx_tracing_flag")
-    localise(edits, _symbolic_trace, {"_is_fx_tracing_flag": bool})
+    localise(edits, _symbolic_trace, {"_is_fx_tracing_flag": False}, "torch._higher_order_ops.utils")

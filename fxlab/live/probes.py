@@ -13,8 +13,6 @@ import torch
 from torch._dynamo import convert_frame
 from torch.fx import Tracer
 
-from ..guard.edits import Edits
-
 if TYPE_CHECKING:
     from .watcher import Watcher
 
@@ -52,7 +50,6 @@ def attach(watcher: Watcher) -> None:
         """Threads ask for this at birth, so it holds even if the script sets threading.excepthook."""
         return functools.partial(thread_died, original())
 
-    edits = Edits()
     for owner, name, listener in (
         (convert_frame, "_compile", compile_frame),
         (convert_frame, "exceeds_recompile_limit", check_limit),
@@ -60,7 +57,7 @@ def attach(watcher: Watcher) -> None:
         (Future, "set_exception", future_failed),
         (threading, "_make_invoke_excepthook", hook_for_each_thread),
     ):
-        edits.wrap(owner, name, functools.partial(_through, listener))
+        setattr(owner, name, _through(listener, getattr(owner, name)))
 
     def read_before_raising(config: Any) -> bool:
         raising = bool(config.__getattr__("error_on_nested_fx_trace"))
@@ -73,4 +70,6 @@ def attach(watcher: Watcher) -> None:
 
 
 def _through(listener: Any, original: Any) -> Any:
-    return lambda *args, **kwargs: listener(original, *args, **kwargs)
+    through = lambda *args, **kwargs: listener(original, *args, **kwargs)  # noqa: E731
+    torch._dynamo.eval_frame.skip_code(through.__code__)
+    return functools.wraps(original)(through)

@@ -19,7 +19,7 @@ from .soak import new_function
 from .timing import median_ratio, seconds_per_call, take_turns
 
 ARMS = ("plain", "plain again", "guard", "watch", "guard and watch")
-CALLS = ("warm call", "module call", "warm call, dynamic=True")
+CALLS = ("warm call", "module call", "warm call, dynamic=True", "warm call, torch.sin on the eager backend")
 CALLS_PER_TURN = 200
 WAIT_SECONDS = 120
 
@@ -37,6 +37,7 @@ def _serve(arm: str, pipe: Connection) -> None:
         torch.compile(step, backend="aot_eager"),
         torch.nn.Linear(4, 4),
         torch.compile(new_function(), backend="aot_eager", dynamic=True),
+        torch.compile(torch.sin, backend="eager"),
     )
     while pipe.poll(WAIT_SECONDS):
         call = functools.partial(functions[pipe.recv()], x)

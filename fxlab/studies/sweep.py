@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch._dynamo.eval_frame import skip_code
 
 from .. import remedies
 from ..dflash.process_setup import configure_process
@@ -19,7 +20,6 @@ from ..experiment import gates
 from ..experiment.stage import Stage
 from ..experiment.trial import keep_device_guard_alive
 from ..experiment.verdicts import Invalid, summary
-from ..guard.edits import hidden_from_dynamo
 from ..hazards.compiling import step
 from ..hazards.leaks import causal_blocks
 
@@ -111,7 +111,8 @@ def perform(remedy: str, cache_folder: str, every: int = 1) -> dict[str, Any]:
     inputs = torch.ones(4, 3), torch.ones(3, 3, requires_grad=True)
 
     def holder() -> None:
-        sys.setprofile(hidden_from_dynamo(park_in_new_functions))
+        skip_code(park_in_new_functions.__code__)
+        sys.setprofile(park_in_new_functions)
         try:
             got = fast(*inputs)
         finally:

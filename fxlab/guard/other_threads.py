@@ -11,6 +11,7 @@ import gc
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from types import FrameType
 
@@ -36,3 +37,14 @@ def top_frame(thread: threading.Thread) -> Iterator[FrameType | None]:
         finally:
             if collecting:
                 gc.enable()
+
+
+def cpu_seconds(thread: threading.Thread) -> float | None:
+    """The CPU time that a thread has used, where the system tells."""
+    if sys.platform != "linux" or thread.native_id is None:
+        return None
+    try:
+        # Linux's clock id for a thread. pthread_getcpuclockid can segfault if the thread has just ended.
+        return time.clock_gettime((~thread.native_id << 3) | 6)
+    except OSError:
+        return None

@@ -1,0 +1,140 @@
+"""Change a function by compiling it again from its own source, and giving it the new code in place.
+
+A wrapper would be another object and another frame, and torch looks at both. This way the function keeps
+its identity and its line numbers, and references taken earlier see the change.
+"""
+
+from __future__ import annotations
+
+import __future__
+
+import ast
+import copy
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, ModuleType
+from typing import Any
+
+from .edits import CannotApply, Edits, functions_in
+
+BODY = "the whole body"
+MATCHED = (ast.Call, ast.Attribute, ast.Assign, ast.Global, ast.Return)
+
+# The syntax behind the code that this install() has made, so that two patches can change one function.
+trees: dict[CodeType, ast.Module] = {}
+
+
+def rewrite(edits: Edits, module: ModuleType, name: str, changes: Mapping[str, str], **hooks: object) -> None:
+    """In one function, replace the BODY, or the code that reads like a key. "f(" means any call of f.
+
+    In a replacement, `...` stands for what was there, and the hooks can be used by their names.
+    """
+    unused, (outer, _, inner) = set(changes), name.partition(".<locals>.")
+
+    def change(node: Any) -> Any:
+        text = ast.unparse(node) if isinstance(node, MATCHED) else ""
+        called = f"{ast.unparse(node.func)}(" if isinstance(node, ast.Call) else None
+        key = next((key for key in changes if key in (text, called)), None)
+        if key is None:
+            return transform_children(node, change)
+        unused.discard(key)
+        return fill(changes[key], node)
+
+    def edit(function: Any) -> None:
+        for node in ast.walk(function):
+            if isinstance(node, ast.FunctionDef) and node.name == (inner or function.name):
+                transform_children(node, change)
+                node.body = fill(changes.get(BODY, "..."), node.body)
+                return unused.discard(BODY)
+
+    recompile(edits, module, lambda qualname, _: qualname == outer, edit)
+    if unused:
+        raise CannotApply(f"{module.__name__}.{name} does not have: {', '.join(sorted(unused))}")
+    for hook, value in hooks.items():
+        edits.add(module, hook, value)
+
+
+def transform_children(node: ast.AST, change: Callable[[Any], Any]) -> ast.AST:
+    transformer: Any = ast.NodeTransformer()
+    transformer.visit = change
+    return transformer.generic_visit(node)
+
+
+def fill(template: str, original: Any) -> Any:
+    """The template's syntax, on the line of the original, which takes the place of `...`."""
+    is_expression = isinstance(original, ast.expr)
+    tree: Any = ast.parse(template, mode="eval" if is_expression else "exec")
+    for node in ast.walk(tree):
+        ast.copy_location(node, original[0] if isinstance(original, list) else original)
+
+    def put(node: Any) -> Any:
+        is_gap = isinstance(node, ast.expr if is_expression else ast.Expr) and ast.unparse(node) == "..."
+        return original if is_gap else transform_children(node, put)
+
+    return put(tree).body
+
+
+def recompile(
+    edits: Edits, module: ModuleType, wanted: Callable[[str, str], bool], edit: Callable[[Any], object]
+) -> None:
+    """Apply edit() to the syntax of each function or method for which wanted(name, its text) holds."""
+    try:
+        source = inspect.getsource(module)
+    except OSError as error:
+        raise CannotApply(f"the source of {module.__name__} is not installed") from error
+    live = [function for function in functions_in(module) if function.__globals__ is vars(module)]
+    for name, line, text in _definitions(source):
+        if not wanted(name, text):
+            continue
+        running = next((f.__code__ for f in live if f.__code__.co_qualname == name), None)
+        tree = copy.deepcopy(trees[running]) if running in trees else _parse(name, line, text)
+        if running is None or _outline(_compile(tree, name, module)) != _outline(running):
+            raise CannotApply(f"{module.__name__}.{name} does not match its source; already patched?")
+        edit(tree.body[0].body[0] if "." in name else tree.body[0])
+        trees[new := _compile(tree, name, module)] = tree
+        renewed = {code.co_qualname: code for code in nested_code(new)}
+        for function in live:
+            if function.__code__ in nested_code(running):
+                edits.replace(function, "__code__", renewed[function.__code__.co_qualname])
+
+
+def _definitions(source: str) -> Iterator[tuple[str, int, str]]:
+    """Name, first line and text. Parsing torch's whole files would add a second to install()."""
+    for top in re.finditer(r"(?m)^(def|class) (\w+).*\n(?:(?:[ )#].*)?\n)*", source):
+        line = source.count("\n", 0, top.start())
+        if top[1] == "def":
+            yield top[2], line, top[0]
+            continue
+        for method in re.finditer(r"(?m)^    def (\w+).*\n(?:(?:    [ )#].*| *#.*)?\n)*", top[0]):
+            yield f"{top[2]}.{method[1]}", line + top[0].count("\n", 0, method.start()), method[0]
+
+
+def _parse(name: str, line: int, text: str) -> Any:
+    owner, is_method, _ = name.partition(".")
+    try:
+        return ast.parse((f"class {owner}:" if is_method else "") + "\n" * line + text)
+    except SyntaxError as error:
+        raise CannotApply(f"cannot read the source of {name}") from error
+
+
+def _compile(tree: Any, name: str, module: ModuleType) -> CodeType:
+    lazy = __future__.annotations
+    flags = lazy.compiler_flag if vars(module).get("annotations") is lazy else 0
+    whole = compile(tree, str(module.__file__), "exec", flags, dont_inherit=True)
+    return next(code for code in nested_code(whole) if code.co_qualname == name)
+
+
+def _outline(function: CodeType) -> list[object]:
+    """What must agree between source and running code. The bytecode also depends on the file's imports."""
+    return [
+        (code.co_names, code.co_varnames, code.co_freevars, max(line or 0 for *_, line in code.co_lines()))
+        for code in nested_code(function)
+    ]
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)

@@ -1,0 +1,188 @@
+"""Compile, trace and export programs that torch ships, with and without the guard.
+
+python differential.py [--modules N] [--every N] prints JSON: what was compared, and every difference.
+Each arm runs in a fork of this process, so even addresses and counters agree.
+"""
+
+import argparse
+import faulthandler
+import json
+import logging
+import os
+import random
+import re
+import tempfile
+import threading
+import warnings
+
+import torch
+import torch._inductor.compile_fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list
+from torch._dynamo.utils import counters
+from torch._export.db.examples import all_examples
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.common_modules import module_db
+from torch.testing._internal.hop_db import hop_db
+from torch.utils._pytree import tree_leaves
+
+from fxlab import guard
+
+
+class Call(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def programs(modules):
+    """By name, a function that makes a module and its arguments."""
+    for name, case in sorted(all_examples().items()):
+        yield f"example {name}", lambda case=case: (case.model, case.example_args, case.example_kwargs)
+
+    def from_hop(info):
+        sample = next(iter(info.sample_inputs("cpu", torch.float32, requires_grad=True)))
+        first = sample.input if isinstance(sample.input, tuple) else (sample.input,)
+        return Call(info.op), (*first, *sample.args), {}
+
+    for info in hop_db:
+        yield f"hop {info.full_name}", lambda info=info: from_hop(info)
+
+    def from_module(info):
+        options = {"device": "cpu", "dtype": torch.float32, "requires_grad": False, "training": True}
+        sample = random.choice(info.module_inputs_func(info, **options))
+        made, given = sample.constructor_input, sample.forward_input
+        return info.module_cls(*made.args, **made.kwargs), given.args, given.kwargs
+
+    for info in random.Random(0).sample(sorted(module_db, key=lambda info: info.name), modules):
+        yield f"module {info.name}", lambda info=info: from_module(info)
+
+
+def described(module):
+    """The code, and what was recorded with each node."""
+    nodes = [n for part in module.modules() if hasattr(part, "graph") for n in part.graph.nodes]
+    keys = ("stack_trace", "nn_module_stack", "custom", "original_aten", "partitioner_tag")
+    return [module.code, *(f"{node.name} {[node.meta.get(key) for key in keys]}" for node in nodes)]
+
+
+def values(output):
+    return [leaf.tolist() if isinstance(leaf, torch.Tensor) else leaf for leaf in tree_leaves(output)]
+
+
+def compile_with(transform):
+    def observe(module, args, kwargs):
+        graphs = []
+
+        def keep(graph, inputs):
+            graphs.append(described(graph))
+            return graph.forward
+
+        def backend(graph, inputs):
+            keep(graph, inputs)
+            return aot_autograd(fw_compiler=keep, bw_compiler=keep)(graph, inputs)
+
+        def call(*args):
+            return transform(lambda *args: module(*args, **kwargs), args)
+
+        fast = torch.compile(call, backend=backend)
+        outputs = tree_leaves(fast(*args))
+        if needing := [out.sum() for out in outputs if getattr(out, "requires_grad", False)]:
+            sum(needing).backward()
+        seen = values([outputs, fast(*args), [weight.grad for weight in module.parameters()]])
+        entries = len(_debug_get_cache_entry_list(call.__code__))
+        return graphs, seen, entries, sorted(counters["graph_break"].items()), dict(counters["frames"])
+
+    return observe
+
+
+def over_a_batch(function, args):
+    return torch.vmap(lambda first: function(first, *args[1:]), randomness="same")(args[0][None])
+
+
+def traced_by(trace):
+    def observe(module, args, kwargs):
+        graph = trace(module, args, kwargs)
+        return described(graph), values(graph(*args, **kwargs))
+
+    return observe
+
+
+def symbolic(module, args, kwargs):
+    tracer = torch.fx.Tracer()
+    tracer.record_stack_traces = True
+    return torch.fx.GraphModule(module, tracer.trace(module))
+
+
+WAYS = {
+    "compile": compile_with(lambda function, args: function(*args)),
+    "compile vmap": compile_with(over_a_batch),
+    "symbolic_trace": traced_by(symbolic),
+    "make_fx": traced_by(lambda module, args, kwargs: make_fx(module, record_stack_traces=True)(*args)),
+    "export": traced_by(lambda module, args, kwargs: torch.export.export(module, args, kwargs).module()),
+}
+
+
+def observe(make, way):
+    torch._dynamo.reset()
+    counters.clear()
+    torch.manual_seed(0)
+    random.seed(0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            ran, seen = True, WAYS[way](*make())
+        except Exception as error:
+            ran, seen = False, (type(error).__name__, str(error).partition("\n")[0])
+    warned = [(str(w.message), w.filename, w.lineno) for w in caught if w.category is not ResourceWarning]
+    text = repr((seen, warned, torch.rand(1).item(), random.random()))
+    return ran, re.sub(r"0x[0-9a-f]+|\d{12,}|[0-9a-f]{8}(_[0-9a-f]{4}){3}_[0-9a-f]{12}", "ADDRESS", text)
+
+
+def start_arm(guarded, work):
+    file = tempfile.TemporaryFile("w+")  # noqa: SIM115
+    if pid := os.fork():
+        return pid, file
+    try:
+        faulthandler.dump_traceback_later(1500, exit=True)
+        if guarded:
+            guard.install()
+            assert "cannot apply" not in {status.state for status in guard.status().values()}
+        # With company the guard takes its more careful paths.
+        threading.Thread(target=heartbeat, daemon=True).start()
+        json.dump({name: observe(make, way) for name, make, way in work}, file)
+        file.flush()
+    finally:
+        os._exit(0)
+
+
+def heartbeat():
+    while not threading.Event().wait(0.01):
+        pass
+
+
+def first_difference(plain, guarded):
+    at = max(len(os.path.commonprefix([plain, guarded])) - 150, 0)
+    return {"plain": plain[at : at + 500], "guarded": guarded[at : at + 500]}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--modules", type=int, default=20)
+    parser.add_argument("--every", type=int, default=1, help="take one program in so many")
+    options = parser.parse_args()
+    logging.disable(logging.CRITICAL)
+    torch.set_num_threads(1)
+    chosen = list(programs(options.modules))[:: options.every]
+    work = [(f"{way}: {name}", make, way) for name, make in chosen for way in WAYS]
+    arms = []
+    for pid, file in [start_arm(guarded, work) for guarded in (False, True)]:
+        os.waitpid(pid, 0)
+        file.seek(0)
+        arms.append(json.load(file))
+    plain, guarded = arms
+    differences = {n: first_difference(plain[n][1], guarded[n][1]) for n in plain if plain[n] != guarded[n]}
+    ran = {way: sum(ran for name, (ran, _) in plain.items() if name.startswith(f"{way}:")) for way in WAYS}
+    print(json.dumps({"programs": len(chosen), "ran": ran, "differences": differences}, indent=1))
