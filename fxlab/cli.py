@@ -85,8 +85,8 @@ def _parser() -> argparse.ArgumentParser:
         "--record", type=Path, metavar="FILE", help="implies --watch; default: fxlab-watch-PID.json"
     )
     run.add_argument("--no-guard", action="store_true")
-    run.add_argument("-m", dest="is_module", action="store_true", help="the target is a module")
-    run.add_argument("target", nargs=argparse.REMAINDER, help="the script or module, then its own arguments")
+    run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
+    run.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, then its own arguments")
     return parser
 
 
@@ -126,7 +126,7 @@ def main(argv: list[str] | None = None) -> int:
 def _exec(options: argparse.Namespace) -> int:
     from .live.launcher import launch
 
-    words = options.target[options.target[:1] == ["--"] :]
+    words = options.program[options.program[:1] == ["--"] :]
     if not words:
         raise FxlabError("exec needs a script, or -m and a module")
     record = options.record or (Path(f"fxlab-watch-{os.getpid()}.json") if options.watch else None)

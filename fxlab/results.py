@@ -7,6 +7,7 @@ import html
 import io
 import json
 import os
+import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
@@ -121,7 +122,7 @@ class Results(list[Result]):
         text = io.StringIO()
         writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
         writer.writeheader()
-        writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
+        writer.writerows({key: spreadsheet_safe(value) for key, value in row.items()} for row in rows)
         return text.getvalue()
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -139,9 +140,9 @@ class Results(list[Result]):
         )
 
 
-def _inert(value: object) -> object:
+def spreadsheet_safe(value: object) -> object:
     """Spreadsheets run a cell that starts like a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+    return f"'{value}" if isinstance(value, str) and re.match(r"[\t\r]|\s*[=+@-]", value) else value
 
 
 def load(path: str | os.PathLike[str]) -> Results:

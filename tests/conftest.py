@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fxlab.experiment.runner import runner_for
+from fxlab.isolation.runner import runner_for
 
 ROOT = Path(__file__).parent.parent
 # Other releases to test the hazards and the guard on, such as "2.13.0 2.16.0". Each takes gigabytes.

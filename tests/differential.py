@@ -164,7 +164,8 @@ def heartbeat():
 
 
 def first_difference(plain, guarded):
-    at = max(len(os.path.commonprefix([plain, guarded])) - 150, 0)
+    at = next((n for n, (old, new) in enumerate(zip(plain, guarded, strict=False)) if old != new), 0)
+    at = max(at - 150, 0)
     return {"plain": plain[at : at + 500], "guarded": guarded[at : at + 500]}
 
 

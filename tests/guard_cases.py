@@ -33,7 +33,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from fxlab import guard
-from fxlab.experiment import gates
+from fxlab.rig import gates
 from fxlab.studies.census import snapshot
 
 WAIT = 60
@@ -481,7 +481,9 @@ def no_frame_is_added_to_a_stack():
         fx.symbolic_trace(model), make_fx(model)(x), compiled(torch.sin, backend)(x)
         torch.export.export(model, (x,))
     assert len(stacks) == 8
-    assert stacks[:4] == stacks[4:], [set(old) ^ set(new) for old, new in zip(stacks, stacks[4:], strict=False)]
+    assert stacks[:4] == stacks[4:], [
+        set(old) ^ set(new) for old, new in zip(stacks, stacks[4:], strict=False)
+    ]
 
 
 @case
@@ -610,7 +612,11 @@ def eager_control_flow_waits_for_nobody():
     guard.install()
     expected, _ = step(), step()
     model, x = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), torch.ones(2)
-    for activity in (a_compile, lambda: make_fx(model)(x).code, lambda: str(torch.export.export(model, (x,)))):
+    for activity in (
+        a_compile,
+        lambda: make_fx(model)(x).code,
+        lambda: str(torch.export.export(model, (x,))),
+    ):
         with parked(activity) as beside:
             assert step() == expected
         assert str(beside.result()) == str(activity())
@@ -657,7 +663,9 @@ def seeded_results_are_identical_beside_threads_that_never_draw():
         for backend in ("aot_eager", inner, lambda graph, inputs: after_aot(graph, inputs)[0]):
             torch._dynamo.reset()
             model = nn.Sequential(nn.LazyLinear(4), nn.Dropout())
-            out = compiled(lambda x, model=model: model(x) + noise() * random.random(), backend)(torch.ones(2))
+            out = compiled(lambda x, model=model: model(x) + noise() * random.random(), backend)(
+                torch.ones(2)
+            )
             seen.append((out.tolist(), torch.rand(1).item(), random.random()))
         return seen
 

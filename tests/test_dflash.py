@@ -7,12 +7,12 @@ import fxlab
 from fxlab.dflash import training
 from fxlab.dflash.batches import length_at
 from fxlab.dflash.cpu_backward import FlexWithBackward
-from fxlab.dflash.crew import Crew
 from fxlab.dflash.devices import plan
 from fxlab.dflash.forward_only import dense_attention, inputs
 from fxlab.dflash.mask import draft_mask
 from fxlab.dflash.meter import Lap, measure
 from fxlab.dflash.settings import Settings
+from fxlab.rig.crew import Crew
 
 TINY = Settings(
     lengths=(40, 56), anchors=4, block=4, heads=2, kv_heads=1, head_dim=8, layers=1, slices=0, steps=8

@@ -157,13 +157,3 @@ def test_watch_blames_nobody_for_one_threads_mistake(script, tmp_path):
     """)
     assert fxlab("exec", "--record", tmp_path / "record.json", path).returncode == 1
     assert [failure["culprit"] for failure in load(tmp_path / "record.json")[0].failures] == [None]
-
-
-PROGRAMS = sorted((ROOT / "tests" / "programs").glob("*.py"))
-
-
-@pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: path.stem)
-def test_programs_from_the_field(runner, program):
-    done = fxlab("exec", program, python=runner.python)
-    intended = program.stem == "limit_unseen_in_worker" and release(runner) != "2.11"
-    assert done.returncode == intended, done.stderr

@@ -12,7 +12,9 @@ def test_torchs_own_programs_cannot_tell_that_the_guard_is_there(runner, tmp_pat
     (tmp_path / "expecttest").symlink_to(os.path.dirname(expecttest.__file__))  # torch's databases import it
     every = 1 if runner.python == sys.executable else 3
     path = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(tmp_path)])}
-    done = run_python(runner.python, ROOT / "tests" / "differential.py", f"--every={every}", env=path, timeout=1600)
+    done = run_python(
+        runner.python, ROOT / "tests" / "differential.py", f"--every={every}", env=path, timeout=1600
+    )
     assert done.returncode == 0, done.stderr[-3000:]
     found = json.loads(done.stdout)
     assert found["differences"] == {}

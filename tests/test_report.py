@@ -11,7 +11,7 @@ import pytest
 from conftest import ROOT, fxlab
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from fxlab.experiment.jobs import wait_until
+from fxlab.isolation.jobs import wait_until
 from fxlab.report.jupyter import shipped_notebooks
 from fxlab.report.schedule import untimed
 
@@ -91,7 +91,7 @@ def test_paired_notebooks_overlap_keep_their_order_and_fail_alone(notebook, tmp_
     def meets(mine, theirs):
         return notebook(
             mine,
-            "import os; from fxlab.experiment.jobs import wait_until",
+            "import os; from fxlab.isolation.jobs import wait_until",
             f"open({str(tmp_path / mine)!r}, 'w').close()",
             f"assert wait_until(lambda: os.path.exists({str(tmp_path / theirs)!r}), 120)",
         )

@@ -11,8 +11,10 @@ import pytest
 from conftest import fxlab as cli
 
 import fxlab
-from fxlab.experiment.jobs import Job, wait_until
-from fxlab.experiment.runner import runner_for
+from fxlab.experiment.scripts import run_script
+from fxlab.isolation.jobs import Job, wait_until
+from fxlab.isolation.runner import runner_for
+from fxlab.notebook.experiments import Experiments
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
@@ -82,7 +84,7 @@ def test_a_waiting_bystander_is_told_from_a_slow_one(blocked_by, outcome, waited
 
 
 def test_a_threads_death_is_announced_once(capsys):
-    with runner_for().worker() as worker:
+    with runner_for().server() as worker:
         job = Job(worker, "studies.failing_log:perform", {}, 60)
         job.wait(announce_deaths=True)
     said = capsys.readouterr().err
@@ -150,3 +152,45 @@ def test_a_torch_that_cannot_be_installed(tmp_path, offline, message):
     assert "gigabytes" in done.stderr
     assert message in done.stderr
     assert not any(path.is_dir() for path in (tmp_path / "envs").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("text", "outcome", "detail"),
+    [
+        ("import torch\nassert __name__ == '__main__'", "ok", "status 0"),
+        ("assert 1 == 2, 'off by one'", "wrong", "off by one"),
+        ("raise SystemExit('not equal')", "wrong", "not equal"),
+        ("import os\nos._exit(3)", "wrong", "status 3"),
+        ("import os\nos._exit(0)", "ok", "status 0"),
+        ("def broken(:", "crash", "SyntaxError"),
+        ("import threading\nthreading.Timer(0.2, lambda: 1 / 0).start()", "crash", "ZeroDivisionError"),
+        ("import threading\nthreading.Event().wait(60)", "hang", "still running"),
+        ("import os\nos.abort()", "killed", "SIGABRT"),
+        ("print('n/a: no such feature')", "unavailable", "no such feature"),
+    ],
+)
+def test_a_script_is_an_experiment(text, outcome, detail):
+    result = run_script(text, timeout=5 if outcome == "hang" else 60)
+    assert (result.script, result.remedy, result.outcome) == ("cell", "none", outcome)
+    assert detail in result.detail
+    assert outcome not in ("crash", "hang") or any("cell.py" in text for text in result.tracebacks.values())
+
+
+def test_every_hook_of_a_remedy_reaches_a_script():
+    in_a_worker = (
+        "import torch, concurrent.futures as futures\n"
+        "ask = lambda: torch._dynamo.config.force_compile_during_fx_trace\n"
+        "assert futures.ThreadPoolExecutor().submit(ask).result(30)"
+    )
+    uncompiled = "import torch\nassert torch.compile(backend='eager')(abs) is abs"
+    for text, remedy in ((in_a_worker, "force-compile"), (uncompiled, "eager")):
+        assert [run_script(text, name).outcome for name in ("none", remedy)] == ["wrong", "ok"]
+    assert run_script("pass", "warm-up").outcome == "invalid"
+
+
+def test_a_missing_script_or_study_is_an_error(tmp_path):
+    with pytest.raises(fxlab.FxlabError, match="no such file"):
+        run_script(tmp_path / "absent.py")
+    for name in ("sooak", "timing", "soak:nothing"):
+        with pytest.raises(fxlab.FxlabError, match=r"unknown study.*attention_check:draw_mask.*soak"):
+            Experiments("quick", "cpu").study(name)

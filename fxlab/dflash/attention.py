@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.compile_fx import compile_fx
 from torch.nn.attention.flex_attention import flex_attention
 
-from ..experiment import timeline
+from .. import timeline
 from ..remedies import Remedy
 from .cpu_backward import FlexWithBackward
 from .mask import DraftMask

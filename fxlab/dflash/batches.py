@@ -50,7 +50,7 @@ class Feed:
             for device in devices
         ]
         self._thread = threading.local()
-        self._pool = ThreadPoolExecutor(len(devices), "target", initializer=self._claim_replica)
+        self._pool = ThreadPoolExecutor(len(devices), "target", initializer=self._take_replica)
         self._queues: dict[int, queue.Queue[Future[Batch]]] = {w: queue.Queue(QUEUE_DEPTH) for w in workers}
         for step in range(QUEUE_DEPTH):
             for worker in workers:
@@ -74,7 +74,7 @@ class Feed:
     def _order(self, step: int, worker: int) -> None:
         self._queues[worker].put_nowait(self.make(step, worker, length_at(self.settings, step, worker)))
 
-    def _claim_replica(self) -> None:
+    def _take_replica(self) -> None:
         self._thread.device, self._thread.target = self._replicas.pop()
 
     def _make(self, step: int, worker: int, length: int) -> Batch:

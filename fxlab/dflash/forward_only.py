@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..experiment import gates, timeline
-from ..experiment.verdicts import Invalid, Wrong
+from .. import timeline
+from ..outcomes import Invalid, Wrong
+from ..rig import gates
+from ..rig.crew import Crew
 from .attention import Attention
-from .crew import Crew
 from .devices import Plan
 from .mask import draft_mask, sample_anchors
 from .meter import Lap, measure

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..experiment import timeline
+from .. import timeline
 from .settings import Settings
 
 TURN_SECONDS = 7200  # every other arm compiles in the meantime

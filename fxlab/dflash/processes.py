@@ -17,12 +17,12 @@ import torch
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import remedies
-from ..experiment import timeline
-from ..experiment.jobs import wait_until
-from ..experiment.verdicts import summary
-from ..experiment.worker import die_with_parent
+from .. import timeline
+from ..isolation.fork_server import die_with_parent
+from ..isolation.jobs import wait_until
+from ..outcomes import summary
 from ..paths import write_atomically
+from ..rig.child import set_up
 from . import devices, forward_only
 from .attention import Attention
 from .batches import WAIT_SECONDS, Feed
@@ -81,7 +81,7 @@ def _work(settings: Settings, rank: int) -> dict[str, Any]:
         distributed.all_reduce(votes)
         return bool(votes)
 
-    attention, lap = Attention(settings, remedies.load("none")), Lap(device)
+    attention, lap = Attention(settings, set_up()), Lap(device)
     attention.enter_thread(rank)
     anyone(True)
     timeline.current = timeline.Timeline()  # every rank's clock starts together

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..rig.crew import Crew
 from .attention import Attention
 from .batches import WAIT_SECONDS, Batch, Feed, warm_up_steps
-from .crew import Crew
 from .devices import Plan
 from .mask import draft_mask
 from .meter import Lap, measure

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from .. import remedies
-from ..experiment.trial import keep_device_guard_alive
+from ..rig.child import set_up
 from . import devices, forward_only, processes, training
 from .attention import Attention
 from .process_setup import configure_process
@@ -21,9 +20,7 @@ def perform(
     configure_process(settings, folder)
     if remedy == "processes":
         return processes.run(settings)
-    keep_device_guard_alive()
-    chosen = remedies.load(remedy)
-    chosen.after_import()
+    chosen = set_up(remedy)
     attention = Attention(settings, chosen)
     plan = devices.plan(settings.device, torch.cuda.device_count(), settings.workers)
     workload = training if settings.workload == "train" else forward_only

@@ -1,1 +1,1 @@
-"""Run experiments in throwaway processes."""
+"""What callers use: run, matrix and bench. Nothing here runs in the child."""

@@ -10,10 +10,10 @@ from typing import Any
 
 from ..errors import FxlabError, require_choice, require_count
 from ..hazards import HAZARDS
+from ..isolation.runner import Runner, runner_for
 from ..remedies import MOMENTS, REMEDIES
 from ..results import Result, Results
 from .batch import as_list, collect
-from .runner import Runner, runner_for
 
 RemedyLike = str | Callable[[], object]
 
@@ -39,7 +39,7 @@ def run(
     runner = runner_for(torch, python)
     arguments = {
         "hazard": hazard,
-        "remedy": remedy if isinstance(remedy, str) else _pickled(remedy, runner),
+        "remedy": sendable(remedy, runner),
         "when": when,
         "patience": timeout / 4,
         "one_thread": one_thread,
@@ -47,10 +47,9 @@ def run(
         "remedy_options": remedy_options or {},
     }
     fresh = fresh or when == "before-import"
-    found = runner.call("experiment.trial:perform", arguments, timeout=timeout, fresh=fresh)
-    name = remedy if isinstance(remedy, str) else getattr(remedy, "__name__", type(remedy).__name__)
+    found = runner.call("hazards.trial:perform", arguments, timeout=timeout, fresh=fresh)
     varied = {"when": when, "one_thread": one_thread, **(hazard_options or {}), **(remedy_options or {})}
-    return Result({"hazard": hazard, "remedy": name, "waited": False, **found, **varied})
+    return Result({"hazard": hazard, "remedy": remedy_name(remedy), "waited": False, **found, **varied})
 
 
 def matrix(
@@ -83,6 +82,10 @@ def matrix(
 
 def _validate(hazard: str, remedy: RemedyLike) -> None:
     require_choice("hazard", hazard, HAZARDS)
+    _validate_remedy(remedy)
+
+
+def _validate_remedy(remedy: RemedyLike) -> None:
     if remedy == "processes":
         raise FxlabError("the remedy 'processes' has no threads to race; try it with `fxlab bench`")
     if not callable(remedy):
@@ -94,7 +97,14 @@ def takes_functions(runner: Runner) -> bool:
     return tuple(runner.environment["python"].split(".")[:2]) == platform.python_version_tuple()[:2]
 
 
-def _pickled(remedy: Callable[[], object], runner: Runner) -> bytes:
+def remedy_name(remedy: RemedyLike) -> str:
+    return remedy if isinstance(remedy, str) else getattr(remedy, "__name__", type(remedy).__name__)
+
+
+def sendable(remedy: RemedyLike, runner: Runner) -> str | bytes:
+    _validate_remedy(remedy)
+    if isinstance(remedy, str):
+        return remedy
     import cloudpickle
 
     if not takes_functions(runner):

@@ -15,16 +15,16 @@ from .. import remedies as registry
 from ..dflash.devices import resolve
 from ..dflash.settings import PROFILES, SIZES, WORKLOADS, Settings
 from ..errors import FxlabError, require_choice, require_count
+from ..isolation.jobs import ForkServer, Job
+from ..isolation.runner import Runner, runner_for
 from ..paths import cache
 from ..results import Result, Results
 from .batch import as_list, collect
-from .jobs import Job, Worker
-from .runner import Runner, runner_for
 
 REMEDIES = (*registry.REMEDIES, "processes")
 DEFAULT_REMEDIES = ("none", "force-compile", "lock-every-call", "eager", "guard", "processes")
 EFFORT = {"quick": {"repeat": 1, "slices": 3}, "full": {"repeat": 3, "slices": 12}}
-TARGET = "dflash.workload:perform"
+ENTRY = "dflash.workload:perform"
 COUNTS = ("ktok_s", "compiles", "eager_calls", "survivors")
 
 
@@ -115,13 +115,13 @@ def _one_repeat(
     runner: Runner, arms: list[_Arm], index: int, timeout: float, progress: bool
 ) -> Iterator[Result]:
     """Each arm warms up with the machine to itself. Then they take turns, one slice of steady state each."""
-    with tempfile.TemporaryDirectory(prefix="fxlab-cache-") as caches, runner.worker() as worker:
+    with tempfile.TemporaryDirectory(prefix="fxlab-cache-") as caches, runner.server() as server:
         waiting = []
         for number, arm in enumerate(arms):
             if progress:
                 print(f"warming up: {arm.label}", file=sys.stderr, flush=True)
             arm = arm._replace(settings=dataclasses.replace(arm.settings, seed=arm.settings.seed + index))
-            job = _start(runner, worker, arm, os.path.join(caches, str(number)), timeout)
+            job = _start(runner, server, arm, os.path.join(caches, str(number)), timeout)
             job.wait("ready-0", announce_deaths=progress)
             if job.ended():
                 yield _result(runner, arm, job)
@@ -136,7 +136,7 @@ def _one_repeat(
             yield _result(runner, arm, job)
 
 
-def _start(runner: Runner, worker: Worker, arm: _Arm, empty_folder: str, timeout: float) -> Job:
+def _start(runner: Runner, server: ForkServer, arm: _Arm, empty_folder: str, timeout: float) -> Job:
     settings = arm.settings
     # The warm-cache remedy knows only the first length, so it starts from an empty folder.
     shared = settings.cache != "cold" and arm.remedy != "warm-cache"
@@ -148,11 +148,11 @@ def _start(runner: Runner, worker: Worker, arm: _Arm, empty_folder: str, timeout
         settings = dataclasses.replace(settings, cache="warm")
     arguments = {"settings": settings, "folder": folder}
     if fill:
-        filling = Job(worker, TARGET, {**arguments, "remedy": "none", "fill_cache": fill}, timeout)
+        filling = Job(server, ENTRY, {**arguments, "remedy": "none", "fill_cache": fill}, timeout)
         filling.wait()
         if not filling.succeeded():
             return filling
-    return Job(worker, TARGET, {**arguments, "remedy": arm.remedy}, timeout)
+    return Job(server, ENTRY, {**arguments, "remedy": arm.remedy}, timeout)
 
 
 def _result(runner: Runner, arm: _Arm, job: Job) -> Result:

@@ -81,7 +81,9 @@ def _backend(wrapper: Any) -> Any:
 
 def used_once(graph: Any) -> Any:
     """Dynamo caches whatever a compile returns, so this code comes with guards that never pass."""
-    return wrap_guarded_code(GuardedCode(graph.code, _never_matching(), graph.compile_id, graph.trace_annotation))
+    return wrap_guarded_code(
+        GuardedCode(graph.code, _never_matching(), graph.compile_id, graph.trace_annotation)
+    )
 
 
 def _never_matching() -> Any:
@@ -99,4 +101,6 @@ def _uncount(size: Any, frame: Any) -> Any:
     entries = eval_frame._debug_get_cache_entry_list(frame.f_code)
     spent = sum(SPENT in entry.guard_manager.id_matched_objs for entry in entries)
     least = size.num_cache_entries_with_same_id_matched_objs
-    return dataclasses.replace(size, **{name: max(count - spent, least) for name, count in vars(size).items()})
+    return dataclasses.replace(
+        size, **{name: max(count - spent, least) for name, count in vars(size).items()}
+    )

@@ -68,7 +68,9 @@ class Container(Variable):
         self[thread_served() or get_ident()] = self.shown = self.space[self.name] = value
 
 
-def localise(edits: Edits, module: ModuleType, idle: dict[str, Any], *users: str, own: Any = Variable) -> None:
+def localise(
+    edits: Edits, module: ModuleType, idle: dict[str, Any], *users: str, own: Any = Variable
+) -> None:
     """Give each thread its own value of these globals, in the module and in the other modules named."""
     variables = {name: own(module, name, value) for name, value in idle.items()}
     mention = re.compile(rf"\b({'|'.join(idle)})\b")

@@ -24,7 +24,7 @@ from . import write_backs
 from .edits import Edits
 from .rewriting import BODY, rewrite
 
-_python_state = super(random.Random, random._inst).getstate  # type: ignore[attr-defined]
+_python_state = super(random.Random, random._inst).getstate
 _recent = threading.local()
 
 

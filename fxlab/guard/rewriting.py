@@ -5,7 +5,6 @@ its identity and its line numbers, and references taken earlier see the change.
 """
 
 from __future__ import annotations
-
 import __future__
 
 import ast
@@ -88,7 +87,7 @@ def recompile(
         if not wanted(name, text):
             continue
         running = next((f.__code__ for f in live if f.__code__.co_qualname == name), None)
-        tree = copy.deepcopy(trees[running]) if running in trees else _parse(name, line, text)
+        tree: Any = copy.deepcopy(trees[running]) if running in trees else _parse(name, line, text)
         if running is None or _outline(_compile(tree, name, module)) != _outline(running):
             raise CannotApply(f"{module.__name__}.{name} does not match its source; already patched?")
         edit(tree.body[0].body[0] if "." in name else tree.body[0])

@@ -40,10 +40,10 @@ def apply(edits: Edits) -> None:
 
     @contextlib.contextmanager
     def turn(needed: bool = True) -> Iterator[None]:
+        held = lock.tracing() if needed else contextlib.nullcontext()
         # A backward inside the trace must stay on this thread, which has the turn and the state.
-        with lock.tracing() if needed else contextlib.nullcontext():
-            with torch.autograd.set_multithreading_enabled(False):
-                yield
+        with held, torch.autograd.set_multithreading_enabled(False):
+            yield
 
     def make_fx_turn() -> Any:
         callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))

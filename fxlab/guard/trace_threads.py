@@ -31,7 +31,9 @@ class Route:
         cells = dict(zip(traced.__code__.co_freevars, traced.__closure__ or (), strict=True))
         tracer = cells["self"].cell_contents if "self" in cells else None
         # make_fx works through modes, which stay on their thread, and hands out no proxies.
-        self.tracer = tracer if isinstance(tracer, Tracer) and not isinstance(tracer, PythonKeyTracer) else None
+        self.tracer = (
+            tracer if isinstance(tracer, Tracer) and not isinstance(tracer, PythonKeyTracer) else None
+        )
 
     def __get__(self, module: Any, cls: type | None = None) -> Any:
         takes_part = threading.get_ident() == self.thread
@@ -48,7 +50,9 @@ class Route:
             return True
         level += map(vars, jobs)
         for _ in range(DEPTH + 1):
-            if any(issubclass(type(item), Proxy) and vars(item).get("tracer") is self.tracer for item in level):
+            if any(
+                issubclass(type(item), Proxy) and vars(item).get("tracer") is self.tracer for item in level
+            ):
                 return True
             level = [inner for item in level for inner in _first_items(item)]
         return False
@@ -96,5 +100,5 @@ def _own_variables() -> Iterator[Any]:
 def _first_items(container: Any) -> list[Any]:
     for kind, items in ((tuple, tuple.__iter__), (list, list.__iter__), (dict, dict.values)):
         if issubclass(type(container), kind):
-            return list(itertools.islice(items(container), BREADTH))  # type: ignore[operator]
+            return list(itertools.islice(items(container), BREADTH))
     return []

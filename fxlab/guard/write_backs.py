@@ -91,7 +91,7 @@ def _other_threads() -> tuple[int, list[object]]:
 
 @contextlib.contextmanager
 def saving(readers: Readers) -> Iterator[Callable[..., Any]]:
-    """Yields if_own(name, setter): the setter, made to do nothing if it could undo another thread's change."""
+    """Yields if_own(name, setter): the setter, skipped if it could undo another thread's change."""
     others, outer = _other_threads(), _mine.saved
     saved = {name: _Saved(read, read()) for name, read in readers().items()}
     initial = {name: state.expected for name, state in saved.items()}
@@ -148,7 +148,7 @@ def _after_own_change() -> None:
 
 def _changes_state(function: Any) -> bool:
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
-    if owner is random._inst or type(owner) is torch.Generator:  # type: ignore[attr-defined]
+    if owner is random._inst or type(owner) is torch.Generator:
         return not name.startswith("get") or name == "getrandbits"
     return _is_random_op(name) and not torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..experiment.stage import Stage
-from ..experiment.verdicts import Unavailable
+from ..outcomes import Unavailable
+from ..rig.stage import Stage
 
 
 def triton_autotuner(stage: Stage) -> None:
@@ -41,7 +41,7 @@ def triton_autotuner(stage: Stage) -> None:
         stage.note(what, "begin")
         tuned[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](values, n)
         stage.note(what, "end")
-        stage.check((values == 1).all(), f"{what} left wrong values")
+        stage.require((values == 1).all(), f"{what} left wrong values")
 
     launch("first tuning", 32)
     gates.append(lambda: stage.park("in Autotuner.run"))

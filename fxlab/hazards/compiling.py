@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..experiment.stage import Stage
+from ..rig.stage import Stage
 
 
 def step(x: torch.Tensor) -> torch.Tensor:

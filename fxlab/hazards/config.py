@@ -8,7 +8,7 @@ import torch
 from torch._dynamo import config
 from torch.nn.attention.flex_attention import flex_attention
 
-from ..experiment.stage import Stage
+from ..rig.stage import Stage
 
 Gate = Callable[[], None]
 WATCHED = ("recompile_limit", "assume_static_by_default", "allow_empty_graphs", "capture_scalar_outputs")
@@ -57,14 +57,14 @@ def config_leak(stage: Stage, via: str = "patch") -> None:
     seen: list[bool] = []
     stage.overlap(lambda: inside(lambda: stage.park("in a config patch")), lambda: inside(bystander_gate))
     stale = [f"{name} = {value}" for name, value in settings().items() if value != before[name]]
-    stage.check(not stale, f"both patches have ended, but these stay: {', '.join(stale)}")
-    stage.check(all(seen), "the bystander's patch was undone while it was still inside")
+    stage.require(not stale, f"both patches have ended, but these stay: {', '.join(stale)}")
+    stage.require(all(seen), "the bystander's patch was undone while it was still inside")
 
 
 def config_lost(stage: Stage, copy_context: bool = False) -> None:
     def worker() -> None:
         stage.note(f"sees recompile_limit = {config.recompile_limit}")
-        stage.check(config.recompile_limit == 40, f"the worker sees {config.recompile_limit}, and not 40")
+        stage.require(config.recompile_limit == 40, f"the worker sees {config.recompile_limit}, and not 40")
 
     config.recompile_limit = 40
     stage.note("sets recompile_limit = 40")

@@ -4,8 +4,8 @@ import functools
 
 import torch
 
-from ..experiment.stage import Stage
-from ..experiment.verdicts import Unavailable
+from ..outcomes import Unavailable
+from ..rig.stage import Stage
 from .compiling import step
 
 
@@ -29,7 +29,7 @@ def cudagraph_tls(stage: Stage) -> None:
         x = torch.ones(length, device="cuda")
         for what in ("warm up", "record", "replay"):
             stage.note(what)
-            stage.check(torch.allclose(fast(x), step(x)), f"{what} gave a wrong value")
+            stage.require(torch.allclose(fast(x), step(x)), f"{what} gave a wrong value")
 
     call(4)
     stage.alone("bystander", lambda: call(8))

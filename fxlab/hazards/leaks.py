@@ -7,8 +7,8 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.overrides import TorchFunctionMode
 
-from ..experiment.stage import Stage
-from ..experiment.verdicts import Invalid
+from ..outcomes import Invalid
+from ..rig.stage import Stage
 from .compiling import recompiling
 
 
@@ -33,7 +33,7 @@ def mask_vs_compile(stage: Stage) -> None:
         stage.note("create_block_mask", "end")
         if not gate.reached:
             raise Invalid("create_block_mask never reached its gate")
-        stage.check(torch.equal(blocks, expected), "the block mask is wrong")
+        stage.require(torch.equal(blocks, expected), "the block mask is wrong")
 
     expected = causal_blocks()
     stage.overlap(recompiling(stage)[1], bystander)
@@ -49,7 +49,7 @@ def rng_rewind(stage: Stage) -> None:
         first = draw()
         stage.outlast_holder()
         repeated = [name for name, value in draw().items() if value == first[name]]
-        stage.check(not repeated, f"the same number was drawn twice, from {' and from '.join(repeated)}")
+        stage.require(not repeated, f"the same number was drawn twice, from {' and from '.join(repeated)}")
 
     stage.overlap(recompiling(stage)[1], bystander)
 
@@ -58,6 +58,6 @@ def is_compiling_leak(stage: Stage) -> None:
     def bystander() -> None:
         answer = torch.compiler.is_compiling()
         stage.note(f"is_compiling() is {answer}")
-        stage.check(not answer, "is_compiling() is True in a thread that is not compiling")
+        stage.require(not answer, "is_compiling() is True in a thread that is not compiling")
 
     stage.overlap(recompiling(stage)[1], bystander)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import fx, nn
 
-from ..experiment.stage import Stage
-from ..experiment.timeline import fx_flag
-from ..experiment.verdicts import Invalid, Wrong
+from ..outcomes import Invalid, Wrong
+from ..rig.stage import Stage
+from ..timeline import fx_flag
 from .compiling import step
 
 INCIDENT_ERROR = "Detected that you are using FX to symbolically trace a dynamo-optimized function"
@@ -30,7 +30,7 @@ def trace(stage: Stage, midway: Callable[[], None]) -> None:
     graph = fx.symbolic_trace(Model()).graph
     stage.note("symbolic_trace", "end")
     steps = [node.target for node in graph.nodes]
-    stage.check(steps == ["x", "first", "second", "output"], f"the traced graph is {steps}")
+    stage.require(steps == ["x", "first", "second", "output"], f"the traced graph is {steps}")
 
 
 def parked_trace(stage: Stage) -> Callable[[], None]:
@@ -57,7 +57,7 @@ def trace_vs_module(stage: Stage) -> None:
         stage.note("plain module", "begin")
         got = layer(x)
         stage.note("plain module", "end")
-        stage.check(
+        stage.require(
             isinstance(got, torch.Tensor) and torch.equal(got, expected), "the module gave a wrong value"
         )
 
@@ -67,8 +67,8 @@ def trace_vs_module(stage: Stage) -> None:
 def trace_vs_trace(stage: Stage) -> None:
     module_call = nn.Module.__call__
     stage.overlap(parked_trace(stage), lambda: trace(stage, stage.outlast_holder))
-    stage.check(nn.Module.__call__ is module_call, "nn.Module.__call__ stays patched for good")
-    stage.check(not fx_flag(), "the flag stays set for good")
+    stage.require(nn.Module.__call__ is module_call, "nn.Module.__call__ stays patched for good")
+    stage.require(not fx_flag(), "the flag stays set for good")
 
 
 def nested_trace(stage: Stage) -> None:

@@ -17,14 +17,14 @@ from ..errors import FxlabError
 from ..import_hook import after_import
 
 
-def launch(target: str, arguments: list[str], *, is_module: bool, guarded: bool, record: Path | None) -> int:
-    if not is_module and not os.path.exists(target):
-        raise FxlabError(f"cannot open {target!r}: no such file")
+def launch(program: str, arguments: list[str], *, is_module: bool, guarded: bool, record: Path | None) -> int:
+    if not is_module and not os.path.exists(program):
+        raise FxlabError(f"cannot open {program!r}: no such file")
     watcher = None
     if record is not None:
         from .watcher import Watcher
 
-        watcher = Watcher(record, ["-m"] * is_module + [target, *arguments], guarded)
+        watcher = Watcher(record, ["-m"] * is_module + [program, *arguments], guarded)
 
     def patch_torch() -> None:
         if guarded:
@@ -32,7 +32,9 @@ def launch(target: str, arguments: list[str], *, is_module: bool, guarded: bool,
 
             guard.install()
         if watcher:
-            watcher.attach()
+            from .probes import attach
+
+            attach(watcher)
 
     def arm() -> None:
         # Torch reads environment variables as it loads, so the script must be the one to import it.
@@ -41,15 +43,15 @@ def launch(target: str, arguments: list[str], *, is_module: bool, guarded: bool,
     previous_main = sys.modules["__main__"]  # noqa: F841 - its globals must outlive this call
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
-    sys.argv = [target, *arguments]
+    sys.argv = [program, *arguments]
     try:
-        if is_module or pkgutil.get_importer(target) is not None:  # a folder or a zip runs its __main__
-            _search_first(os.getcwd() if is_module else os.path.abspath(target))
+        if is_module or pkgutil.get_importer(program) is not None:  # a folder or a zip runs its __main__
+            _search_first(os.getcwd() if is_module else os.path.abspath(program))
             arm()
-            runpy._run_module_as_main(target if is_module else "__main__", is_module)  # type: ignore[attr-defined]
+            runpy._run_module_as_main(program if is_module else "__main__", is_module)  # type: ignore[attr-defined]
         else:
-            _search_first(os.path.dirname(os.path.realpath(target)))
-            _run_file(os.path.abspath(target), main, arm)
+            _search_first(os.path.dirname(os.path.realpath(program)))
+            _run_file(os.path.abspath(program), main, arm)
     except SystemExit as request:
         if watcher:
             watcher.exit_status = request.code

@@ -7,17 +7,18 @@ import os
 import sys
 import threading
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch._dynamo import convert_frame
 from torch.fx import Tracer
 
-if TYPE_CHECKING:
-    from .watcher import Watcher
+from ..environment import describe
+from .watcher import Watcher
 
 
 def attach(watcher: Watcher) -> None:
+    watcher.environment = describe()
     compiling = threading.local()
 
     def compile_frame(original: Any, code: Any, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..errors import FxlabError
 
 
-def claim(wanted: Path) -> Path:
+def own_file(wanted: Path) -> Path:
     """This process's own file. Only an empty file or an earlier record may be written over."""
     path = wanted.absolute()
     rank = os.environ.get("RANK", "")

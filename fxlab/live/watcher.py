@@ -16,9 +16,9 @@ from types import FrameType
 from typing import Any
 
 from ..errors import FxlabError
-from ..experiment.timeline import Timeline
-from ..experiment.verdicts import summary
+from ..outcomes import summary
 from ..results import Results
+from ..timeline import Timeline
 from . import record_path, wording
 
 MAX_EVENTS = 5000
@@ -38,7 +38,7 @@ class Span:
 
 class Watcher:
     def __init__(self, path: Path, command: list[str], guarded: bool) -> None:
-        self.path, self.pid = record_path.claim(path), os.getpid()
+        self.path, self.pid = record_path.own_file(path), os.getpid()
         self.command = shlex.join(["fxlab", "exec", "--watch", *["--no-guard"] * (not guarded), *command])
         self.remedy = "guard" if guarded else "none"
         self.timeline = Timeline(limit=MAX_EVENTS)
@@ -52,13 +52,6 @@ class Watcher:
         self._saving, self._saved_at = threading.RLock(), 0.0
         self._write(finished=False)
         atexit.register(self._finish)
-
-    def attach(self) -> None:
-        from ..experiment.environment import describe
-        from .probes import attach
-
-        self.environment = describe()
-        attach(self)
 
     @contextlib.contextmanager
     def span(self, kind: str, subject: str) -> Iterator[None]:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from .. import studies
 from ..dflash.devices import resolve
-from ..experiment import races, throughput
-from ..experiment.runner import runner_for
+from ..errors import require_choice
+from ..experiment import races, scripts, throughput
+from ..isolation.runner import runner_for
 from ..results import Result, Results
 
 STUDY_SECONDS = 900
@@ -30,7 +33,7 @@ class Experiments:
 
     @cached_property
     def torch_folder(self) -> Path:
-        found = self._runner.call("experiment.environment:torch_folder", {}, timeout=60)
+        found = self._runner.call("environment:torch_folder", {}, timeout=60)
         return Path(os.fsdecode(bytes(found.path)))
 
     def gather(self, results: Iterable[dict[str, Any]], kind: str = "study") -> Results:
@@ -38,6 +41,9 @@ class Experiments:
 
     def run(self, hazard: str, remedy: races.RemedyLike = "none", **options: Any) -> Result:
         return races.run(hazard, remedy, python=self._runner.python, **options)
+
+    def script(self, script: str | Path, remedy: races.RemedyLike = "none", **options: Any) -> Result:
+        return scripts.run_script(script, remedy, python=self._runner.python, **options)
 
     def matrix(self, hazards: Any = None, remedies: Any = None, **options: Any) -> Results:
         return _whole(races.matrix(hazards, remedies, python=self._runner.python, **options))
@@ -52,8 +58,9 @@ class Experiments:
 
     def study(self, name: str, fresh: bool = False, **arguments: Any) -> Result:
         """`name` is a module of fxlab.studies, or `module:function`."""
-        target = f"studies.{name}" if ":" in name else f"studies.{name}:perform"
-        found = self._runner.call(target, arguments, timeout=STUDY_SECONDS, fresh=fresh)
+        require_choice("study", name.removesuffix(":perform"), _studies())
+        entry = f"studies.{name}" if ":" in name else f"studies.{name}:perform"
+        found = self._runner.call(entry, arguments, timeout=STUDY_SECONDS, fresh=fresh)
         given = {
             key: value
             for key, value in arguments.items()
@@ -80,6 +87,15 @@ class Experiments:
         throughput.require_compiler()
         folder = throughput.kernel_cache(self._runner, throughput.make_settings(self._runner, {}))
         return self.study("sweep", remedy=remedy, cache_folder=folder, every=every)
+
+
+def _studies() -> list[str]:
+    """Read from their files, because importing one would load torch. A study returns a dict."""
+    return [
+        f"{path.stem}:{function}".removesuffix(":perform")
+        for path in sorted(Path(studies.__file__).parent.glob("*.py"))
+        for function in re.findall(r"(?m)^def ([a-z]\w*)\([^)]*\) -> dict\[str, Any\]", path.read_text())
+    ]
 
 
 def _whole(results: Results) -> Results:

@@ -25,7 +25,7 @@ RESULTS_VARIABLE = "FXLAB_RESULTS"  # set by `fxlab report`: where to put what a
 
 class Lab(Experiments):
     def __init__(self, profile: str, device: str, torch_version: str, python: str, **own: str) -> None:
-        parameters.check(
+        parameters.validate(
             {"profile": profile, "device": device, "torch_version": torch_version, "python": python, **own}
         )
         super().__init__(profile, device, torch_version or None, python or None)

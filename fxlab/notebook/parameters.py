@@ -9,12 +9,12 @@ from typing import Any
 
 from ..dflash.settings import DEVICES, PROFILES
 from ..errors import FxlabError, require_choice
-from ..experiment.interpreters import full_version
+from ..isolation.interpreters import full_version
 
 INJECTED_HEADER = "# Parameters\n"
 
 
-def check(given: Mapping[str, Any]) -> None:
+def validate(given: Mapping[str, Any]) -> None:
     _reject_misspelt(given)
     require_choice("profile", given["profile"], PROFILES)
     require_choice("device", given["device"], DEVICES)

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from ..experiment.verdicts import Invalid, Verdict, summary
+from ..outcomes import Invalid, Outcome, summary
 
 STRATEGIES = (
     "local-wrapper",
@@ -41,13 +41,17 @@ def module_name(remedy: str) -> str:
     return remedy.replace("-", "_")
 
 
+def unwrapped(compiled: Any, plain: Any) -> Any:
+    return compiled
+
+
 class Remedy:
     """A remedy's hooks, with its patch landing at the chosen moment."""
 
     def __init__(self, hooks: Any, when: str, options: dict[str, Any]) -> None:
         self._patch: Callable[..., object] = getattr(hooks, "patch", lambda: None)
         self.enter_thread: Callable[[], None] = getattr(hooks, "enter_thread", lambda: None)
-        self.wrap: Callable[[Any, Any], Any] = getattr(hooks, "wrap", lambda compiled, plain: compiled)
+        self.wrap: Callable[[Any, Any], Any] = getattr(hooks, "wrap", unwrapped)
         self.warm: str | None = getattr(hooks, "WARM", None)
         self._when, self._options, self.applied = when, options, False
 
@@ -66,7 +70,7 @@ class Remedy:
         self.applied = True
         try:
             self._patch(**self._options)
-        except Verdict:
+        except Outcome:
             raise
         except Exception as error:
             raise Invalid(f"the remedy did not take: {summary(error)}") from error

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
-from ..experiment.verdicts import Unavailable
 from ..import_hook import after_import
+from ..outcomes import Unavailable
 
 NAME = "torch.fx._symbolic_trace"
 FLAG = "_is_fx_tracing_flag"

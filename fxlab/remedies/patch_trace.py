@@ -8,7 +8,7 @@ from typing import Any
 _this_thread = threading.local()
 
 
-def check() -> bool:
+def tracing_here() -> bool:
     # Runs with torch's globals, where patch() puts both names.
     return getattr(_this_thread, "tracing", False) and globals()["_shared_check"]()
 
@@ -31,4 +31,4 @@ def patch() -> None:
     # Still ask the old check: flex_attention and cond clear the flag on purpose, to compile in a trace.
     module._shared_check = FunctionType(shared_check.__code__, vars(module))
     module._this_thread = _this_thread
-    shared_check.__code__ = check.__code__  # reaches functions that are already wrapped
+    shared_check.__code__ = tracing_here.__code__  # reaches functions that are already wrapped

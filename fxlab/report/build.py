@@ -11,8 +11,8 @@ from pathlib import Path
 
 from ..dflash.devices import resolve
 from ..errors import FxlabError
-from ..experiment.runner import runner_for
 from ..experiment.throughput import require_compiler
+from ..isolation.runner import runner_for
 from ..notebook.lab import RESULTS_VARIABLE
 from ..privacy import scrub
 from ..results import Results, load

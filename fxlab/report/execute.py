@@ -13,7 +13,7 @@ import nbformat
 import papermill
 from traitlets.config import Config
 
-from ..experiment.verdicts import summary
+from ..outcomes import summary
 
 CELL_SECONDS = 4 * 3600
 

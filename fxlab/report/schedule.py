@@ -16,7 +16,7 @@ from typing import Any
 
 import nbformat
 
-from ..experiment.worker import die_with_parent
+from ..isolation.fork_server import die_with_parent
 from .execute import Executed, execute
 from .jupyter import shipped_notebooks
 

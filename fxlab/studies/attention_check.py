@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from .. import remedies
 from ..dflash.attention import Attention
 from ..dflash.forward_only import dense_attention, inputs
 from ..dflash.process_setup import configure_process
 from ..dflash.settings import Settings
-from .timing import median_ratio, seconds_per_call, take_turns
+from ..rig.child import set_up
+from .timing import interleave, median_ratio, seconds_per_call
 
 
 def perform(settings: Settings, cache_folder: str, rounds: int = 0) -> dict[str, Any]:
     """At the longest length. With `rounds`, also time forward and backward on a CPU."""
     configure_process(settings, cache_folder)
-    attention = Attention(settings, remedies.load("none"))
+    attention = Attention(settings, set_up())
     *tensors, mask = inputs(settings, max(settings.lengths), settings.device)
     q, k, v = (tensor.requires_grad_() for tensor in tensors)
     upstream = torch.randn_like(q)
@@ -44,7 +44,7 @@ def perform(settings: Settings, cache_folder: str, rounds: int = 0) -> dict[str,
             "dense": functools.partial(both_ways, dense, attn_mask=mask.dense(), enable_gqa=True),
         }
         arms["dense"]()
-        times = take_turns(
+        times = interleave(
             {name: functools.partial(seconds_per_call, arm, 1) for name, arm in arms.items()}, rounds
         )
         found["times_dense"] = median_ratio(times["dense"], times["flex"])

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ..experiment import gates
-from ..experiment.timeline import fx_flag
-from ..experiment.verdicts import Invalid
 from ..hazards.compiling import step
+from ..outcomes import Invalid
+from ..rig import gates
+from ..timeline import fx_flag
 
 
 def perform() -> dict[str, Any]:

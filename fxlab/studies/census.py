@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from .. import remedies
-from ..experiment import gates
-from ..experiment.stage import Stage
-from ..experiment.trial import keep_device_guard_alive
 from ..hazards.compiling import step
+from ..rig import gates
+from ..rig.child import set_up
+from ..rig.stage import Stage
 
 ABSENT = object()
 
@@ -44,8 +43,7 @@ def _describe(value: object) -> str:
 
 def perform(activity: str) -> dict[str, Any]:
     """`activity` is "compile" or "trace". A bystander takes the snapshot while it is parked."""
-    keep_device_guard_alive()
-    stage = Stage(remedies.load("none"), patience=30)
+    stage = Stage(set_up(), patience=30)
     fast = stage.compile(step, dynamic=False)
 
     def act(length: int) -> None:
@@ -69,4 +67,4 @@ def perform(activity: str) -> dict[str, Any]:
         for name, old in before.items()
         if during.get(name, old) is not old
     ]
-    return {**stage.verdict(), "attributes": len(before), "changed": changed}
+    return {**stage.outcome(), "attributes": len(before), "changed": changed}

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ..dflash.crew import Crew
-from ..experiment.trial import keep_device_guard_alive
+from ..rig.child import set_up
+from ..rig.crew import Crew
 
 
 def scale_for_bucket(x: torch.Tensor, scales: list[int], bucket: int) -> torch.Tensor:
@@ -14,7 +14,7 @@ def scale_for_bucket(x: torch.Tensor, scales: list[int], bucket: int) -> torch.T
 
 
 def perform() -> dict[str, Any]:
-    keep_device_guard_alive()
+    set_up()
     fast, one_at_a_time = torch.compile(scale_for_bucket, backend="eager", dynamic=False), threading.Lock()
 
     def drafter(worker: int) -> None:

@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from .. import guard
 from ..hazards.compiling import step
+from ..live.probes import attach
 from ..live.watcher import Watcher
+from ..rig.child import set_up
 from .soak import new_function
-from .timing import median_ratio, seconds_per_call, take_turns
+from .timing import interleave, median_ratio, seconds_per_call
 
 ARMS = ("plain", "plain again", "guard", "watch", "guard and watch")
 CALLS = ("warm call", "module call", "warm call, dynamic=True", "warm call, torch.sin on the eager backend")
@@ -27,10 +28,9 @@ WAIT_SECONDS = 120
 def _serve(arm: str, pipe: Connection) -> None:
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # cores differ in speed
-    if "guard" in arm:
-        guard.install()
+    set_up("guard" if "guard" in arm else "none")
     if "watch" in arm:
-        Watcher(Path(os.environ["FXLAB_SCRATCH"]) / f"{arm}.json", [], "guard" in arm).attach()
+        attach(Watcher(Path(os.environ["FXLAB_SCRATCH"]) / f"{arm}.json", [], "guard" in arm))
     torch.set_num_threads(1)
     x = torch.ones(4)
     functions = (
@@ -63,7 +63,7 @@ def perform(sets: int, rounds: int) -> dict[str, Any]:
             server.start()
         for index, call in enumerate(CALLS):
             timers = {arm: functools.partial(_ask, pipes[arm][0], index) for arm in ARMS}
-            for arm, measured in take_turns(timers, rounds).items():
+            for arm, measured in interleave(timers, rounds).items():
                 times[call, arm] += measured
         for server in servers:
             server.kill()

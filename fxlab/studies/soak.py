@@ -14,13 +14,12 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from .. import remedies
-from ..experiment.stage import Stage
-from ..experiment.timeline import fx_flag
-from ..experiment.trial import keep_device_guard_alive
-from ..experiment.verdicts import summary
 from ..hazards.compiling import step
 from ..hazards.leaks import causal_blocks
+from ..outcomes import summary
+from ..rig.child import set_up
+from ..rig.stage import Stage
+from ..timeline import fx_flag
 from .sweep import draw
 
 SWITCH_SECONDS = 1e-5
@@ -32,9 +31,7 @@ def new_function() -> Any:
 
 
 def perform(remedy: str, threads: int, operations: int, seed: int = 0) -> dict[str, Any]:
-    keep_device_guard_alive()
-    chosen = remedies.load(remedy)
-    chosen.after_import()
+    chosen = set_up(remedy)
     stage = Stage(chosen, patience=60)
     x, net = torch.linspace(0, 1, 4), torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
     warm, net_x, blocks, module_call = stage.compile(step), net(x), causal_blocks(), torch.nn.Module.__call__

@@ -13,15 +13,14 @@ from typing import Any
 import torch
 from torch._dynamo.eval_frame import skip_code
 
-from .. import remedies
 from ..dflash.process_setup import configure_process
 from ..dflash.settings import Settings
-from ..experiment import gates
-from ..experiment.stage import Stage
-from ..experiment.trial import keep_device_guard_alive
-from ..experiment.verdicts import Invalid, summary
 from ..hazards.compiling import step
 from ..hazards.leaks import causal_blocks
+from ..outcomes import Invalid, summary
+from ..rig import gates
+from ..rig.child import set_up
+from ..rig.stage import Stage
 
 STAGES = {
     "torch._dynamo": "dynamo",
@@ -81,10 +80,8 @@ def draw() -> tuple[float, float]:
 
 def perform(remedy: str, cache_folder: str, every: int = 1) -> dict[str, Any]:
     """`every` thins the sweep: park in one of each so many distinct functions."""
-    keep_device_guard_alive()
     configure_process(Settings(), cache_folder)
-    chosen = remedies.load(remedy)
-    chosen.after_import()
+    chosen = set_up(remedy)
     stage = Stage(chosen, PATIENCE)
     bystander = Bystander(stage)
     fast = torch.compile(model, dynamic=False, options={"fx_graph_cache": False})
@@ -117,7 +114,7 @@ def perform(remedy: str, cache_folder: str, every: int = 1) -> dict[str, Any]:
             got = fast(*inputs)
         finally:
             sys.setprofile(None)
-        stage.check(torch.allclose(got, model(*inputs)), "the holder's own result is wrong")
+        stage.require(torch.allclose(got, model(*inputs)), "the holder's own result is wrong")
 
     stage.alone("holder", holder)
     for thread in threads:
@@ -125,7 +122,7 @@ def perform(remedy: str, cache_folder: str, every: int = 1) -> dict[str, Any]:
     if not stops or any(thread.is_alive() for thread in threads):
         raise Invalid("the compile was never parked, or a bystander never finished")
     bystander.mark_rewound_draws()
-    found = {**stage.verdict(), "stops": stops, "tracebacks": stage.tracebacks}
+    found = {**stage.outcome(), "stops": stops, "tracebacks": stage.tracebacks}
     for outcome in ("invalid", "wrong", "crash"):
         if failed := sum(outcome in stop.values() for stop in stops):
             found.update(outcome=outcome, detail=f"{outcome} at {failed} of {len(stops)} stops")

@@ -13,7 +13,7 @@ def seconds_per_call(function: Callable[[], object], calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def take_turns(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+def interleave(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
     times: dict[str, list[float]] = {name: [] for name in timers}
     for index in range(rounds):
         for name in random.Random(index).sample(list(timers), len(timers)):

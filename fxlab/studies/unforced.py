@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 
-from .. import remedies
-from ..dflash.crew import Crew
-from ..experiment.stage import Stage
-from ..experiment.trial import keep_device_guard_alive
-from ..experiment.verdicts import Wrong
 from ..hazards.compiling import step
+from ..outcomes import Wrong
+from ..rig.child import set_up
+from ..rig.crew import Crew
+from ..rig.stage import Stage
 
 LENGTHS = (2, 3, 4)
 MOST_CALLS_PER_LENGTH = 60
@@ -21,9 +20,7 @@ OTHER_WORK_SECONDS = 0.001  # the rest of a training step, during which a thread
 
 
 def perform(remedy: str, threads: int, seed: int) -> dict[str, Any]:
-    keep_device_guard_alive()
-    chosen = remedies.load(remedy)
-    chosen.after_import()
+    chosen = set_up(remedy)
     stage, crew = Stage(chosen, patience=60), Crew(threads)
     fast = stage.compile(step, dynamic=False)
     eager_calls: list[None] = []

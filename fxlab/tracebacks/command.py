@@ -1,30 +1,29 @@
 """`fxlab triage`."""
 
-import json
 import platform
 import shlex
 import sys
 from typing import Literal
 
+from ..errors import require_choice
+from ..results import Results
 from .reader import triage
 from .render import printable
 
 
 def run(logs: list[str], output: Literal["text", "json", "csv"] = "text") -> int:
     """Print the findings, and problems to standard error. Return 2 if any log could not be read, else 0."""
-    if output not in ("text", "json", "csv"):
-        raise ValueError(f"output must be text, json or csv, not {output!r}")
+    require_choice("output", output, ("text", "json", "csv"))
     result = triage(*logs)
     if output == "json":
-        document = {
-            "format": 1,
-            "kind": "triage",
-            "command": shlex.join(["fxlab", "triage", *logs, "--json"]),
-            "environment": {"python": platform.python_version(), "platform": platform.platform()},
-            "results": result.records(),
-            "problems": result.problems,
-        }
-        text = json.dumps(document, indent=2)
+        command = shlex.join(["fxlab", "triage", *logs, "--json"])
+        header = {"kind": "triage", "command": command, "problems": result.problems}
+        environment = {"python": platform.python_version(), "platform": platform.platform()}
+        text = (
+            Results(result.records(), environment=environment, header=header, recorded=True)
+            .to_json()
+            .rstrip()
+        )
     else:
         text = result.to_csv().removesuffix("\n") if output == "csv" else result.report()
     if text:

@@ -144,7 +144,7 @@ class _Tangle:
             for rank, chain in enumerate(suspects)
         }
 
-    def claim_raising_frame(self, each: Traceback, signature: Signature) -> Frame | None:
+    def take_raising_frame(self, each: Traceback, signature: Signature) -> Frame | None:
         candidates = each.frames[-1:]
         if self.mixed and each.exception:
             candidates = [f for f in self.unclaimed if f.quote.line <= each.exception.line]
@@ -198,7 +198,7 @@ class Judge:
         signature = tangle.signatures[each]
         if signature is known.RECOMPILE_LIMIT:
             return _as_listed(signature, ())
-        if signature and (frame := tangle.claim_raising_frame(each, signature)):
+        if signature and (frame := tangle.take_raising_frame(each, signature)):
             return self._rule_known(tangle, chain, each, _as_listed(signature, (frame,)))
         frames_seen = not tangle.lost_a_start if tangle.mixed else bool(each.frames)
         if signature and not (signature.common and frames_seen):

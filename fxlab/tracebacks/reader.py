@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 
+from ..errors import FxlabError
 from .assembly import MAX_TANGLED_FRAMES, MAX_TANGLED_TRACEBACKS, Assembler
 from .judge import Finding, Judge
 from .render import Triage
@@ -13,13 +14,17 @@ from .stream import MAX_LINE_BYTES, LogStream, UnreadableLog
 MAX_FINDINGS_PER_VERDICT = 2500
 
 
+class BadArgument(FxlabError, TypeError):
+    """Also a TypeError, which is what some callers catch."""
+
+
 def triage(*logs: str | os.PathLike[str]) -> Triage:
     """Say of each failure in the logs whether it is one of torch's thread bugs. "-" is standard input."""
     if not logs:
-        raise TypeError('triage() needs at least one log: a path, or "-" for standard input')
+        raise BadArgument('triage() needs at least one log: a path, or "-" for standard input')
     for log in logs:
         if not isinstance(log, str | os.PathLike):
-            raise TypeError(f"triage() takes each log's path as an argument, not a {type(log).__name__}")
+            raise BadArgument(f"triage() takes each log's path as an argument, not a {type(log).__name__}")
     result = Triage(files=[os.fsdecode(log) for log in logs])
     for file in result.files:
         kept: list[Finding] = []

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from ..results import spreadsheet_safe
 from .judge import Finding
 
 _CAVEAT = "Silent races leave no traceback, so a log cannot rule one out."
@@ -130,8 +131,7 @@ def _details(group: list[Finding]) -> list[tuple[str, list[str]]]:
     return [(label, values) for label, values in details.items() if values]
 
 
-def _csv_cell(value: str | int | list[str] | None) -> str | int:
+def _csv_cell(value: str | int | list[str] | None) -> object:
     if isinstance(value, int):
         return value
-    text = printable(" | ".join(value) if isinstance(value, list) else value or "")
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    return spreadsheet_safe(printable(" | ".join(value) if isinstance(value, list) else value or ""))

@@ -15,7 +15,7 @@ from typing import Any
 from ..errors import FxlabError
 from ..results import Result
 from .interpreters import OLDEST_TORCH, find_python
-from .jobs import START_SECONDS, Job, Worker
+from .jobs import START_SECONDS, ForkServer, Job
 
 
 class Runner:
@@ -23,13 +23,13 @@ class Runner:
 
     def __init__(self, python: str) -> None:
         self.python = python
-        self._parent: Worker | None = None
+        self._parent: ForkServer | None = None
         self._busy = threading.RLock()
 
     @cached_property
     def environment(self) -> dict[str, Any]:
-        with self.worker() as worker:
-            found = Job(worker, "experiment.environment:describe", {}, START_SECONDS).answer()
+        with self.server() as server:
+            found = Job(server, "environment:describe", {}, START_SECONDS).answer()
         if "outcome" in found:
             raise FxlabError(f"{self.python} cannot run experiments: {found['detail']}")
         if tuple(map(int, found["torch"].split(".")[:2])) < OLDEST_TORCH:
@@ -37,27 +37,27 @@ class Runner:
         return found
 
     @contextlib.contextmanager
-    def worker(self, fresh: bool = False) -> Iterator[Worker]:
+    def server(self, fresh: bool = False) -> Iterator[ForkServer]:
         """The parent that has imported torch; or, if `fresh`, a new one that has imported nothing."""
         if fresh:
-            with contextlib.closing(Worker(self.python, preload=False)) as worker:
-                yield worker
+            with contextlib.closing(ForkServer(self.python, preload=False)) as server:
+                yield server
             return
         with self._busy:
             if self._parent is None or not self._parent.alive:
                 self.close()
-                self._parent = Worker(self.python, preload=True)
+                self._parent = ForkServer(self.python, preload=True)
             try:
                 yield self._parent
             except BaseException:
                 self.close()  # which ends every job that is still running
                 raise
 
-    def call(self, target: str, arguments: dict[str, Any], *, timeout: float, fresh: bool = False) -> Result:
+    def call(self, entry: str, arguments: dict[str, Any], *, timeout: float, fresh: bool = False) -> Result:
         assert self.environment  # its cost belongs to no experiment
         start = time.perf_counter()
-        with self.worker(fresh) as worker:
-            answer = Job(worker, target, arguments, timeout).answer()
+        with self.server(fresh) as server:
+            answer = Job(server, entry, arguments, timeout).answer()
         return self.result(answer, time.perf_counter() - start)
 
     def result(self, answer: dict[str, Any], seconds: float) -> Result:

@@ -1,4 +1,4 @@
-"""The client's end of a worker process, and of the jobs that it runs."""
+"""The client's end of a server process, and of the jobs that it runs."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def wait_until(condition: Callable[[], bool], timeout: float) -> bool:
     return True
 
 
-class Worker:
+class ForkServer:
     def __init__(self, python: str, preload: bool) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="fxlab-"))
         with tempfile.TemporaryFile() as log:
@@ -42,7 +42,7 @@ class Worker:
                     python,
                     "-P",
                     "-m",
-                    "fxlab.experiment.worker",
+                    "fxlab.isolation.fork_server",
                     str(self.scratch),
                     "preload" if preload else "bare",
                 ],
@@ -51,7 +51,7 @@ class Worker:
                 stderr=log,
                 bufsize=0,
                 env=self._environment(),
-                start_new_session=True,  # Ctrl-C reaches us alone, and we close the worker in good order
+                start_new_session=True,  # Ctrl-C reaches us alone, and we close the server in good order
             )
             try:
                 ready = self.scratch / "ready"
@@ -104,19 +104,19 @@ class Worker:
 
 
 class Job:
-    """A call to `module:function` of this package, running in a child of the worker."""
+    """A call to `module:function` of this package, running in a child of the server."""
 
-    def __init__(self, worker: Worker, target: str, arguments: dict[str, Any], timeout: float) -> None:
-        self._worker, self._timeout = worker, timeout
-        self.folder = Path(tempfile.mkdtemp(dir=worker.scratch))
+    def __init__(self, server: ForkServer, entry: str, arguments: dict[str, Any], timeout: float) -> None:
+        self._server, self._timeout = server, timeout
+        self.folder = Path(tempfile.mkdtemp(dir=server.scratch))
         self._events: list[dict[str, Any]] = []
         self._bytes_read = 0  # of the timeline
         self.seconds = 0.0  # spent waiting for it
-        (self.folder / "job").write_bytes(pickle.dumps((target, arguments)))
-        worker.send("start", self.folder)
+        (self.folder / "job").write_bytes(pickle.dumps((entry, arguments)))
+        server.send("start", self.folder)
 
     def ended(self) -> bool:
-        return (self.folder / "status").exists() or not self._worker.alive
+        return (self.folder / "status").exists() or not self._server.alive
 
     def succeeded(self) -> bool:
         return self._read("status") == "0" and "outcome" not in json.loads(
@@ -152,7 +152,7 @@ class Job:
 
         start = time.perf_counter()
         if not wait_until(arrived, self._timeout):
-            self._worker.send("stop", self.folder)
+            self._server.send("stop", self.folder)
             wait_until(self.ended, 30)
         self.seconds += time.perf_counter() - start
 
@@ -179,8 +179,9 @@ class Job:
             outcome, detail = "killed", f"the process died on {signal.Signals(-int(status)).name}"
         else:
             outcome, detail = "killed", f"the process exited early, with status {status}"
-        stacks = self._read("stacks") or self._read("log")[-4000:]
-        return {"outcome": outcome, "detail": detail, "tracebacks": {"every thread": stacks}}
+        stacks = self._read("stacks") or self._read("log")[-20_000:]
+        exited = {"exit_status": int(status)} if status.isdigit() else {}
+        return {"outcome": outcome, "detail": detail, "tracebacks": {"every thread": stacks}, **exited}
 
     def _read(self, name: str) -> str:
         path = self.folder / name

@@ -7,8 +7,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from ..experiment import timeline
-from ..experiment.verdicts import summary
+from .. import timeline
+from ..outcomes import summary
 
 WAIT_SECONDS = 900
 

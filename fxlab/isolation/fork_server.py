@@ -24,9 +24,9 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
+from .. import timeline
+from ..outcomes import Outcome, summary
 from ..paths import write_atomically
-from . import timeline
-from .verdicts import Verdict, summary
 
 POLL_SECONDS = 0.01
 PRELOAD = (
@@ -77,12 +77,12 @@ def _run_job(folder: Path) -> NoReturn:
 
 def _call(folder: Path) -> dict[str, Any]:
     try:
-        target, arguments = pickle.loads((folder / "job").read_bytes())
-        module, _, function = target.partition(":")
+        entry, arguments = pickle.loads((folder / "job").read_bytes())
+        module, _, function = entry.partition(":")
         return getattr(importlib.import_module(f"fxlab.{module}"), function)(**arguments)
-    except Verdict as verdict:
-        causes = {"MainThread": traceback.format_exc()} if verdict.__cause__ else {}
-        return {"outcome": verdict.outcome, "detail": str(verdict), "tracebacks": causes}
+    except Outcome as early:
+        causes = {"MainThread": traceback.format_exc()} if early.__cause__ else {}
+        return {"outcome": early.outcome, "detail": str(early), "tracebacks": causes}
     except BaseException as error:
         return {
             "outcome": "crash",

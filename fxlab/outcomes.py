@@ -1,23 +1,23 @@
 """Outcomes, and the exceptions with which an experiment reports one."""
 
 
-class Verdict(Exception):
+class Outcome(Exception):
     outcome: str
 
 
-class Wrong(Verdict):
+class Wrong(Outcome):
     outcome = "wrong"
 
 
-class Uncompiled(Verdict):
+class Uncompiled(Outcome):
     outcome = "uncompiled"
 
 
-class Invalid(Verdict):
+class Invalid(Outcome):
     outcome = "invalid"
 
 
-class Unavailable(Verdict):
+class Unavailable(Outcome):
     outcome = "unavailable"
 
 

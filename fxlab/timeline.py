@@ -45,5 +45,5 @@ def fx_flag() -> bool:
     return bool(namespace.get("_is_fx_tracing_flag"))
 
 
-# The timeline of the experiment that this process runs. The worker replaces it with one that writes to disk.
+# The timeline of the experiment that this process runs. The server replaces it with one that writes to disk.
 current = Timeline()

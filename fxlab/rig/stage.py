@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch._dynamo.backends.registry import lookup_backend
 
+from .. import timeline
+from ..outcomes import Invalid, Outcome, Uncompiled, Wrong, summary
 from ..remedies import Remedy
-from . import gates, timeline
-from .verdicts import Invalid, Uncompiled, Verdict, Wrong, summary
+from . import gates
 
 Action = Callable[[], object]
 
@@ -64,11 +65,11 @@ class Stage:
         self.note(what, "begin")
         got, compiled = self.observe(fast, x)
         self.note(what, "end")
-        self.check(torch.allclose(got, plain(x)), f"{what} returned a wrong value")
+        self.require(torch.allclose(got, plain(x)), f"{what} returned a wrong value")
         if not compiled:
             self.failures.append(("", Uncompiled(f"{what} gave the right value, but ran in eager mode")))
 
-    def check(self, holds: object, otherwise: str) -> None:
+    def require(self, holds: object, otherwise: str) -> None:
         if not holds:
             raise Wrong(otherwise)
 
@@ -143,16 +144,16 @@ class Stage:
 
     def fail(self, error: BaseException) -> None:
         self.failures.append((threading.current_thread().name, error))
-        if isinstance(error, Verdict):
+        if isinstance(error, Outcome):
             self.note(str(error), "error")
         else:
             self.note(summary(error), "error", traceback=traceback.format_exc())
 
-    def verdict(self) -> dict[str, Any]:
+    def outcome(self) -> dict[str, Any]:
         """The gravest thing that happened. A run that proves nothing is never `ok`."""
         found = {
             getattr(error, "outcome", "crash"): str(error)
-            if isinstance(error, Verdict)
+            if isinstance(error, Outcome)
             else f"{who}: {summary(error)}"
             for who, error in reversed(self.failures)
         }

@@ -1,0 +1,38 @@
+"""Printing a tensor while another thread exports must not change the exported program."""
+
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+getattr(torch._C, "_ensureCUDADeviceGuardSet", int)()
+exporting, printing, traced, printed = (threading.Event() for _ in range(4))
+
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        exporting.set()
+        assert printing.wait(60)
+        x = x.clone()
+        x.mul_(2)
+        traced.set()
+        assert printed.wait(60)
+        return x + 1
+
+
+def pause_in_repr(frame, event, arg):  # stands for a thread switch in the middle of repr(tensor)
+    if event == "call" and frame.f_code.co_name == "_str_intern":
+        printing.set()
+        assert traced.wait(30)
+
+
+export = ThreadPoolExecutor(1).submit(torch.export.export, Model(), (torch.ones(2),))
+assert exporting.wait(60)
+sys.setprofile(pause_in_repr)
+print("loss", torch.ones(1))
+sys.setprofile(None)
+printed.set()
+program = export.result(60)
+print([str(node.target) for node in program.graph.nodes if node.op == "call_function"])
+assert program.module()(torch.ones(2)).tolist() == [3, 3]

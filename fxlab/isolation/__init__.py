@@ -1,0 +1,1 @@
+"""Throwaway processes: finding an interpreter, the fork server, and the jobs that it runs."""
