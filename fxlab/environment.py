@@ -22,8 +22,20 @@ def describe() -> dict[str, Any]:
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": _cpu_name(),
         "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
-        "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+        "gpus": [torch.cuda.get_device_name(index) for index in range(gpu_count())],
+        **(
+            {"gpu_gigabytes": round(torch.cuda.get_device_properties(0).total_memory / 2**30)}
+            if gpu_count()
+            else {}
+        ),
     }
+
+
+def gpu_count() -> int:
+    """Those that work. Under a driver that is too old for this torch, device_count() still lists them."""
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def torch_folder() -> dict[str, list[int]]:

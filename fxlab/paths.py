@@ -16,6 +16,11 @@ def cache() -> Path:
     return Path(os.environ.get("FXLAB_CACHE") or base / "fxlab").absolute()
 
 
+def kernel_cache(torch_build: str, intra_op_threads: int) -> str:
+    # A kernel cached under one thread count corrupts memory under another.
+    return str(cache() / "inductor" / f"{torch_build}-threads{intra_op_threads}")
+
+
 def write_atomically(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, never part of either."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")

@@ -34,7 +34,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fxlab import guard
 from fxlab.rig import gates
-from fxlab.studies.census import snapshot
+from fxlab.studies.shared_state import snapshot
 
 WAIT = 60
 CASES = {}
@@ -455,7 +455,8 @@ def no_object_is_swapped_for_another():
     guard.install()
     after = everything()
     swapped = {name for name in before if after[name] is not before[name]}
-    assert {name for name in swapped if not isinstance(before[name], type(a_compile.__code__))} == {
+    others = {name for name in swapped if not isinstance(before[name], type(a_compile.__code__))}
+    assert {name for name in others if "set_fullgraph_compiled_frame_count" not in name} == {
         "torch._dynamo.convert_frame.compile_lock"
     }
 
@@ -764,6 +765,100 @@ def an_old_torch_gets_one_clear_line():
         "fxlab.guard needs torch 2.11 or later, and this is torch 2.9.1+cpu: nothing is guarded"
     ]
     assert {status.state for status in guard.status().values()} == {"cannot apply"}
+
+
+@case
+def a_graph_traced_while_a_setting_moved_and_moved_back_is_not_kept():
+    guard.install()
+    steps = [torch.float32, torch.bfloat16]
+
+    @torch.compiler.assume_constant_result
+    def loader_moves():
+        return bool(steps) and in_thread(torch.set_default_dtype, steps.pop())
+
+    def serve(x):
+        loader_moves()
+        filled = torch.full((2,), 1001.0, dtype=torch.get_default_dtype())
+        loader_moves()
+        return x + filled
+
+    fast = compiled(serve)
+    assert [fast(torch.zeros(2)).tolist() for _ in range(2)] == [[1001, 1001]] * 2
+    assert not steps
+
+
+@case
+def a_setting_that_another_thread_changes_for_good_stays_changed():
+    guard.install()
+    changes = [
+        (lambda: torch.set_default_dtype(torch.float64), lambda: torch.get_default_dtype() is torch.float64),
+        (lambda: torch._C._set_deterministic_algorithms(True), torch.are_deterministic_algorithms_enabled),
+        (lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True), torch._C._get_cublas_allow_tf32),
+    ]
+    for change, holds in changes:
+        HOLDERS["compile"](lambda change=change: in_thread(change))
+        assert holds()
+
+
+@case
+def a_backends_own_change_to_a_setting_is_still_undone():
+    guard.install()
+    with busy_company():
+        HOLDERS["compile"](lambda: (torch.set_default_dtype(torch.float64), time.sleep(0.02)))
+    assert torch.get_default_dtype() is torch.float32
+
+
+@case
+def a_setting_that_never_rests_ends_in_a_warning():
+    def flicker():
+        torch.set_default_dtype(torch.float64)
+        torch.set_default_dtype(torch.float32)
+
+    guard.install()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert HOLDERS["compile"](lambda: in_thread(flicker)).item() == 3
+    assert any("is not kept" in str(warning.message) for warning in caught)
+
+
+@case
+def the_users_own_anomaly_mode_works():
+    guard.install()
+    x = torch.full((2,), -1.0, requires_grad=True)
+    with torch.autograd.detect_anomaly():
+        try:
+            compiled(torch.sqrt)(x).sum().backward()
+        except RuntimeError as error:
+            assert "returned nan" in str(error), error
+        else:
+            raise AssertionError("the nan went unnoticed")
+
+
+@case
+def cuda_graph_state_is_each_threads_own_and_survives_its_exit():
+    from torch._inductor import compile_fx, cudagraph_trees
+
+    class AsksInBackward(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x + 1)
+        backward = staticmethod(lambda context, gradient: (owners.append(replay([])), gradient)[1])
+
+    def record(*args, **options):
+        owner = cudagraph_trees.get_container(0)
+        return lambda inputs: owner
+
+    def train():
+        owners.append(replay([]))
+        AsksInBackward.apply(torch.ones(1, requires_grad=True)).backward()
+
+    guard.install()
+    cudagraph_trees.cudagraphify_impl, owners = record, []
+    replay = compile_fx.cudagraphify(
+        abs, device_index=0, stack_traces=[], is_backward=False, is_inference=False
+    )
+    for _ in range(300):
+        (thread := threading.Thread(target=train)).start()
+        thread.join(WAIT)
+    assert owners[::2] == owners[1::2] and len(set(map(id, owners))) == 300
 
 
 def run_forked(name):

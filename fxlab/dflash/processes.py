@@ -18,6 +18,7 @@ from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import timeline
+from ..environment import gpu_count
 from ..isolation.fork_server import die_with_parent
 from ..isolation.jobs import wait_until
 from ..outcomes import summary
@@ -67,7 +68,7 @@ def run(settings: Settings) -> dict[str, Any]:
 
 def _work(settings: Settings, rank: int) -> dict[str, Any]:
     configure_process(settings, os.environ["TORCHINDUCTOR_CACHE_DIR"])
-    plan = devices.plan(settings.device, torch.cuda.device_count(), settings.workers)
+    plan = devices.plan(settings.device, gpu_count(), settings.workers)
     device = plan.drafters[rank]
     own_gpu = device != "cpu" and len(set(plan.drafters)) == settings.workers  # NCCL refuses to share one
     if device != "cpu":

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..environment import gpu_count
 from ..rig.child import set_up
 from . import devices, forward_only, processes, training
 from .attention import Attention
@@ -22,7 +23,7 @@ def perform(
         return processes.run(settings)
     chosen = set_up(remedy)
     attention = Attention(settings, chosen)
-    plan = devices.plan(settings.device, torch.cuda.device_count(), settings.workers)
+    plan = devices.plan(settings.device, gpu_count(), settings.workers)
     workload = training if settings.workload == "train" else forward_only
     early = (
         settings.lengths if settings.precompile else settings.lengths[:1] if chosen.warm == "process" else ()

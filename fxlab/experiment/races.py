@@ -8,6 +8,7 @@ import platform
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..dflash.devices import resolve
 from ..errors import FxlabError, require_choice, require_count
 from ..hazards import HAZARDS
 from ..isolation.runner import Runner, runner_for
@@ -24,6 +25,7 @@ def run(
     *,
     torch: str | None = None,
     python: str | os.PathLike[str] | None = None,
+    device: str = "auto",
     when: str = "after-import",
     one_thread: bool = False,
     fresh: bool = False,
@@ -41,6 +43,7 @@ def run(
         "hazard": hazard,
         "remedy": sendable(remedy, runner),
         "when": when,
+        "device": (device := resolve(device, len(runner.environment["gpus"]))),
         "patience": timeout / 4,
         "one_thread": one_thread,
         "hazard_options": hazard_options or {},
@@ -48,7 +51,13 @@ def run(
     }
     fresh = fresh or when == "before-import"
     found = runner.call("hazards.trial:perform", arguments, timeout=timeout, fresh=fresh)
-    varied = {"when": when, "one_thread": one_thread, **(hazard_options or {}), **(remedy_options or {})}
+    varied = {
+        "device": device,
+        "when": when,
+        "one_thread": one_thread,
+        **(hazard_options or {}),
+        **(remedy_options or {}),
+    }
     return Result({"hazard": hazard, "remedy": remedy_name(remedy), "waited": False, **found, **varied})
 
 
@@ -58,6 +67,7 @@ def matrix(
     *,
     torch: str | Iterable[str] | None = None,
     python: str | os.PathLike[str] | Iterable[str] | None = None,
+    device: str = "auto",
     repeat: int = 1,
     timeout: float = 60,
     progress: bool = False,
@@ -75,8 +85,10 @@ def matrix(
         for path in as_list("interpreter", python, [None])
     ]
     environments = [runner.environment for runner in runners]  # a bad one fails before any work is done
+    for environment in environments:
+        resolve(device, len(environment["gpus"]))
     trials = list(itertools.product(runners, pairs, range(repeat)))
-    pending = (run(*pair, python=runner.python, timeout=timeout) for runner, pair, _ in trials)
+    pending = (run(*pair, python=runner.python, device=device, timeout=timeout) for runner, pair, _ in trials)
     return collect(pending, len(trials), environments[0], "matrix", progress)
 
 

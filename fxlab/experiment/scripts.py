@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +43,10 @@ def _read_exit(found: Result) -> dict[str, Any]:
         return {}
     printed = found.tracebacks.pop("every thread")
     last_line = printed.strip().rpartition("\n")[2]
-    errors = [(event["thread"], event["what"]) for event in found.timeline if event["kind"] == "error"]
-    crashes = [(who, what) for who, what in errors if not what.startswith("AssertionError")]
-    if found.exit_status and re.match(r"Timeout \(", printed[max(printed.find("Timeout ("), 0) :]):
-        outcome, detail = "hang", "the script's own watchdog ended it"
-    elif errors:
-        outcome, detail = "crash" if crashes else "wrong", ": ".join((crashes or errors)[0])
+    errors = [event for event in found.timeline if event["kind"] == "error"]
+    crashes = [event for event in errors if not event["own_check"]]
+    if errors:
+        outcome, detail = "crash" if crashes else "wrong", "{thread}: {what}".format(**(crashes or errors)[0])
     elif found.exit_status:
         outcome, detail = "wrong", last_line or f"the script exited with status {found.exit_status}"
     elif last_line.startswith("n/a: "):

@@ -11,13 +11,13 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from .. import paths
 from .. import remedies as registry
 from ..dflash.devices import resolve
 from ..dflash.settings import PROFILES, SIZES, WORKLOADS, Settings
 from ..errors import FxlabError, require_choice, require_count
 from ..isolation.jobs import ForkServer, Job
 from ..isolation.runner import Runner, runner_for
-from ..paths import cache
 from ..results import Result, Results
 from .batch import as_list, collect
 
@@ -99,10 +99,7 @@ def make_settings(runner: Runner, given: dict[str, Any]) -> Settings:
 
 
 def kernel_cache(runner: Runner, settings: Settings) -> str:
-    # A kernel cached under one thread count corrupts memory under another.
-    return str(
-        cache() / "inductor" / f"{runner.environment['torch_build']}-threads{settings.intra_op_threads}"
-    )
+    return paths.kernel_cache(runner.environment["torch_build"], settings.intra_op_threads)
 
 
 class _Arm(NamedTuple):

@@ -30,7 +30,13 @@ _PATCHES = (
     "random_state",
     "config_layers",
     "duplicate_compiles",
+    "global_settings",
+    "anomaly_mode",
+    "fullgraph_count",
+    "export_load",
     "triton_autotuner",
+    "inductor_kernels",
+    "cuda_graphs",
     "device_guard",
 )
 

@@ -9,16 +9,16 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import inspect
 import random
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch._dynamo import convert_frame, utils
+from torch._functorch import aot_autograd
 
 from . import write_backs
 from .edits import Edits
@@ -32,11 +32,20 @@ def apply(edits: Edits) -> None:
     write_backs.prepare(edits)
     setters = {"torch.random.set_rng_state": "cpu", "torch.cuda.set_rng_state": "cuda"}
     write_backs.protect(edits, utils, "preserve_rng_state", setters, generators)
-    if "random.setstate" in inspect.getsource(convert_frame.preserve_global_state):
+    if "setstate" in convert_frame.preserve_global_state(int).__code__.co_names:
         setters["random.setstate"] = "python"
     else:
         _take_over_from_cpp(edits)
     write_backs.protect(edits, convert_frame, "preserve_global_state.<locals>._fn", setters, generators)
+    muted = "patch('torch.cuda.set_rng_state', {})"
+    muting = {muted.format("lambda *args: None"): muted.format("_guard_muted()")}
+    rewrite(edits, aot_autograd, "create_aot_state", muting, _guard_muted=_muted_here)
+
+
+def _muted_here() -> Callable[..., None]:
+    """AOTAutograd turns this setter off for a while. Other threads need it, to replay dropout."""
+    me, real = threading.get_ident(), torch.cuda.set_rng_state
+    return lambda *args, **kwargs: None if threading.get_ident() == me else real(*args, **kwargs)
 
 
 def generators() -> dict[str, Any]:

@@ -11,6 +11,7 @@ import ast
 import copy
 import inspect
 import re
+import tokenize
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, ModuleType
 from typing import Any
@@ -99,21 +100,22 @@ def recompile(
 
 
 def _definitions(source: str) -> Iterator[tuple[str, int, str]]:
-    """Name, first line and text. Parsing torch's whole files would add a second to install()."""
-    for top in re.finditer(r"(?m)^(def|class) (\w+).*\n(?:(?:[ )#].*)?\n)*", source):
+    """Name, first line, and the text up to the next. Parsing whole files would add a second to install()."""
+    for top in re.finditer(r"(?ms)^(def|class) (\w+).*?(?=^(?:def|class) |\Z)", source):
         line = source.count("\n", 0, top.start())
         if top[1] == "def":
             yield top[2], line, top[0]
             continue
-        for method in re.finditer(r"(?m)^    def (\w+).*\n(?:(?:    [ )#].*| *#.*)?\n)*", top[0]):
+        for method in re.finditer(r"(?ms)^    def (\w+).*?(?=^    def |\Z)", top[0]):
             yield f"{top[2]}.{method[1]}", line + top[0].count("\n", 0, method.start()), method[0]
 
 
 def _parse(name: str, line: int, text: str) -> Any:
     owner, is_method, _ = name.partition(".")
     try:
-        return ast.parse((f"class {owner}:" if is_method else "") + "\n" * line + text)
-    except SyntaxError as error:
+        block = "".join(inspect.getblock(text.splitlines(keepends=True)))
+        return ast.parse((f"class {owner}:" if is_method else "") + "\n" * line + block)
+    except (SyntaxError, tokenize.TokenError) as error:
         raise CannotApply(f"cannot read the source of {name}") from error
 
 

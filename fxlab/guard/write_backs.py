@@ -102,9 +102,9 @@ def saving(readers: Readers) -> Iterator[Callable[..., Any]]:
         state.look()
         is_own_change = not state.disturbed and state.expected != initial[name]
         if is_own_change or _other_threads() == others:
-            _before_own_change()
+            before_own_change()
             setter(*args, **kwargs)
-            _after_own_change()
+            after_own_change()
 
     _mine.saved = [*outer, *saved.values()]
     try:
@@ -131,17 +131,17 @@ def _on_event(frame: FrameType, event: str, function: Any) -> None:
     _mine.events_left -= 1
     if event.startswith("c_") and _changes_state(function):
         _mine.events_left = EVENTS_WATCHED
-        _before_own_change() if event == "c_call" else _after_own_change()
+        before_own_change() if event == "c_call" else after_own_change()
     elif _mine.events_left < 0:
         sys.setprofile(None)
 
 
-def _before_own_change() -> None:
+def before_own_change() -> None:
     for state in _mine.saved:
         state.look()
 
 
-def _after_own_change() -> None:
+def after_own_change() -> None:
     for state in _mine.saved:
         state.expected = state.read()
 

@@ -1,4 +1,4 @@
-"""Two threads launch one autotuned Triton kernel. The CUDA path has not run on a GPU."""
+"""Two threads share one autotuned Triton kernel. The CUDA path has not run on a GPU."""
 
 import importlib.util
 import os
@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from ..outcomes import Unavailable
+from ..rig import gates
 from ..rig.stage import Stage
 
 
 def triton_autotuner(stage: Stage) -> None:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = stage.device
     for package in ("triton", "numpy"):
         if importlib.util.find_spec(package) is None:
             raise Unavailable(f"needs {package}, which is not installed")
@@ -25,12 +26,12 @@ def triton_autotuner(stage: Stage) -> None:
 
     if device == "cpu":
         add_one.run = _one_at_a_time(add_one.run)  # the interpreter is itself unsafe under threads
-    gates: list[Callable[[], None]] = []
+    pending: list[Callable[[], None]] = []
 
     def time_config(launch: Callable[[], None], quantiles: list[float]) -> list[float]:
         launch()
-        if gates:
-            gates.pop()()
+        if pending:
+            pending.pop()()
         return [1.0] * len(quantiles)
 
     configs = [triton.Config({"BLOCK": size}) for size in (16, 32)]
@@ -44,7 +45,7 @@ def triton_autotuner(stage: Stage) -> None:
         stage.require((values == 1).all(), f"{what} left wrong values")
 
     launch("first tuning", 32)
-    gates.append(lambda: stage.park("in Autotuner.run"))
+    pending.append(lambda: stage.park("in Autotuner.run"))
     stage.overlap(lambda: launch("tuning a new size", 64), lambda: launch("tuned launch", 32))
 
 
@@ -56,3 +57,55 @@ def _one_at_a_time(run: Callable[..., Any]) -> Callable[..., Any]:
             return run(*args, **kwargs)
 
     return locked
+
+
+class _Launcher:
+    """Stands in for a compiled kernel, so that no GPU is needed."""
+
+    store_cubin, cache_hash, n_regs, n_spills, shared = False, "", 0, 0, 0
+
+    def __init__(self, config: Any, gate: Callable[[], None]) -> None:
+        self._config, self._pending = config, [gate]
+
+    @property
+    def config(self) -> Any:
+        """Read once the launch has seen that there is a launcher, and before it takes it."""
+        if self._pending:
+            self._pending.pop()()
+        return self._config
+
+    def __call__(self, launches: list[str], stream: int) -> None:
+        launches.append("launched")
+
+
+def caching_autotuner(stage: Stage) -> None:
+    """The holder is launching a kernel, and the bystander caches it, as each Inductor compile does."""
+    if importlib.util.find_spec("triton") is None:
+        raise Unavailable("needs triton, which is not installed")
+    import triton
+    from torch._inductor.runtime import hints, triton_heuristics
+    from torch._inductor.triton_bundler import TritonBundler
+
+    from .kernel import add_one
+
+    stage.covers = "stand-in launchers"
+    meta = {"device": hints.DeviceProperties("cuda", 0, 132, 90), "signature": {}, "constants": {}}
+    config = triton.Config({"BLOCK": 16})
+    kernel = triton_heuristics.CachingAutotuner(
+        add_one, meta, [config], None, [], False, hints.HeuristicType.POINTWISE, inductor_meta={}
+    )
+    kernel.launchers = [_Launcher(config, lambda: stage.park("in CachingAutotuner.run"))]
+    launches: list[str] = []
+
+    def holder() -> None:
+        kernel.run(launches, stream=0)
+        stage.require(launches, "the kernel did not run")
+
+    def bystander() -> None:
+        stage.note("caches the kernel")
+        TritonBundler._static_autotuners = []
+        with gates.at_each("call", "__getstate__", lambda _: stage.outlast_holder()):
+            TritonBundler.put_static_autotuner("add_one", kernel)
+        stage.require(len(TritonBundler._static_autotuners) == 1, "the kernel was not cached")
+
+    stage.overlap(holder, bystander)

@@ -15,27 +15,27 @@ def step(x: torch.Tensor) -> torch.Tensor:
 def recompiling(stage: Stage) -> tuple[Any, Callable[[], None]]:
     """A function that is warm for vectors, and a holder that parks while recompiling it for a matrix."""
     fast = stage.compile(step, dynamic=False)
-    fast(torch.ones(4))
+    fast(stage.ones(4))
 
     def holder() -> None:
-        fast(torch.ones(4))  # the recompile is not this thread's first call
+        fast(stage.ones(4))  # the recompile is not this thread's first call
         stage.park_in_next_trace()
-        stage.call("recompile", fast, step, torch.ones(2, 2))
+        stage.call("recompile", fast, step, stage.ones(2, 2))
 
     return fast, holder
 
 
 def compile_vs_call(stage: Stage) -> None:
     fast, holder = recompiling(stage)
-    stage.overlap(holder, lambda: stage.call("warm call", fast, step, torch.ones(4)))
+    stage.overlap(holder, lambda: stage.call("warm call", fast, step, stage.ones(4)))
 
 
 def compile_vs_compile(stage: Stage) -> None:
     fast, holder = recompiling(stage)
-    stage.overlap(holder, lambda: stage.call("recompile", fast, step, torch.ones(2, 2, 2)))
+    stage.overlap(holder, lambda: stage.call("recompile", fast, step, stage.ones(2, 2, 2)))
 
 
-def duplicate_compile(stage: Stage) -> None:
+def duplicate_compile(stage: Stage, limit: str = "recompile_limit") -> None:
     """Both threads need the same graph. Two shapes fit a limit of two, unless one is compiled twice."""
 
     def park_once() -> None:
@@ -43,9 +43,14 @@ def duplicate_compile(stage: Stage) -> None:
             stage.park("in the backend")
 
     def call(what: str, length: int) -> None:
-        torch._dynamo.config.recompile_limit = 2
-        stage.call(what, fast, step, torch.ones(length))
+        setattr(torch._dynamo.config, limit, 2)
+        stage.call(what, fast, step, stage.ones(length, shared=True))
 
     fast = stage.compile(step, in_backend=park_once, dynamic=False)
     stage.overlap(lambda: call("compile", 4), lambda: call("same shape", 4))
     call("a second shape", 5)
+
+
+def accumulated_limit(stage: Stage) -> None:
+    """The same against dynamo's other limit, which counts every entry of the cache, used or not."""
+    duplicate_compile(stage, "accumulated_recompile_limit")

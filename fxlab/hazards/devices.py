@@ -1,9 +1,11 @@
 """State that torch keeps in the storage of one thread, and then needs on another."""
 
 import functools
+from typing import Any
 
 import torch
 
+from ..environment import gpu_count
 from ..outcomes import Unavailable
 from ..rig.stage import Stage
 from .compiling import step
@@ -11,25 +13,52 @@ from .compiling import step
 
 def device_guard(stage: Stage) -> None:
     """Threads compile strictly one after another. The fault is a use after free, so its form varies."""
-    if torch.cuda.is_available() or not torch.backends.cuda.is_built():
+    if gpu_count() or not torch.backends.cuda.is_built():
         raise Unavailable("needs a CUDA build of torch on a machine with no GPU")
     fast = stage.compile(step, dynamic=False)
     for length, name in enumerate(("holder", "bystander", "bystander-2", "bystander-3"), start=2):
-        x = torch.ones(length, requires_grad=True)
-        stage.alone(name, functools.partial(stage.call, "compile", fast, step, x))
+        stage.alone(name, functools.partial(stage.call, "compile", fast, step, stage.ones(length)))
 
 
 def cudagraph_tls(stage: Stage) -> None:
-    """This has not run on a GPU."""
-    if not torch.cuda.is_available():
-        raise Unavailable("needs a CUDA GPU")
-    fast = stage.remedy.wrap(torch.compile(step, mode="reduce-overhead"), step)
+    (_thread_state if stage.device == "cpu" else _real_graphs)(stage)
 
-    def call(length: int) -> None:
-        x = torch.ones(length, device="cuda")
-        for what in ("warm up", "record", "replay"):
-            stage.note(what)
-            stage.require(torch.allclose(fast(x), step(x)), f"{what} gave a wrong value")
+
+def _thread_state(stage: Stage) -> None:
+    """Torch's own lookup of a thread's trees, and its own reuse of recordings. Recording is a stand-in."""
+    from torch._inductor import compile_fx, cudagraph_trees
+
+    def record(model: Any, inputs: Any, *_: Any, **options: Any) -> Any:
+        owner = cudagraph_trees.get_container(options["device_index"])
+        return lambda inputs: owner
+
+    def call() -> None:
+        stage.note("looks up its CUDA graph trees")
+        mine = cudagraph_trees.get_container(0)
+        stage.require(replay([]) is mine, "it replays another thread's recording, and so shares its buffers")
+
+    stage.covers = "thread state only"
+    cudagraph_trees.cudagraphify_impl = record
+    replay = compile_fx.cudagraphify(
+        step, device_index=0, stack_traces=[], is_backward=False, is_inference=True
+    )
+    call()
+    stage.alone("bystander", call)
+
+
+def _real_graphs(stage: Stage) -> None:
+    """This has not run on a GPU."""
+    fast = stage.remedy.wrap(torch.compile(step, mode="reduce-overhead", dynamic=False), step)
+    buffers: list[int] = []
+
+    def call(*lengths: int) -> None:
+        for length in lengths:
+            x = torch.ones(length, device=stage.device)
+            for what in ("warm up", "record", "replay"):
+                stage.note(what)
+                stage.require(torch.allclose(out := fast(x), step(x)), f"{what} gave a wrong value")
+            buffers.append(out.data_ptr())
 
     call(4)
-    stage.alone("bystander", lambda: call(8))
+    stage.alone("bystander", lambda: call(4, 8))
+    stage.require(stage.one_thread or buffers[0] != buffers[1], "two threads write to one recording's buffer")

@@ -12,8 +12,8 @@ from ..rig.stage import Stage
 from .compiling import recompiling
 
 
-def causal_blocks() -> torch.Tensor:
-    return create_block_mask(lambda b, h, q, kv: kv <= q, None, None, 256, 256, device="cpu").to_dense()
+def causal_blocks(device: str = "cpu") -> torch.Tensor:
+    return create_block_mask(lambda b, h, q, kv: kv <= q, None, None, 256, 256, device=device).to_dense()
 
 
 def mask_vs_compile(stage: Stage) -> None:
@@ -29,19 +29,21 @@ def mask_vs_compile(stage: Stage) -> None:
     def bystander() -> None:
         stage.note("create_block_mask", "begin")
         with StayAtFirstSort() as gate:
-            blocks = causal_blocks()
+            blocks = causal_blocks(stage.device)
         stage.note("create_block_mask", "end")
         if not gate.reached:
             raise Invalid("create_block_mask never reached its gate")
         stage.require(torch.equal(blocks, expected), "the block mask is wrong")
 
-    expected = causal_blocks()
+    expected = causal_blocks(stage.device)
     stage.overlap(recompiling(stage)[1], bystander)
 
 
 def rng_rewind(stage: Stage) -> None:
     def draw() -> dict[str, float]:
         drawn = {"torch": torch.rand((), dtype=torch.float64).item(), "Python": random.random()}
+        if stage.device != "cpu":  # dynamo saves the current device's generator, which is the bystander's
+            drawn["CUDA"] = torch.rand((), dtype=torch.float64, device=stage.device).item()
         stage.note(f"draws {drawn['torch']:.4f}")
         return drawn
 

@@ -6,9 +6,10 @@ import torch
 from torch import fx, nn
 
 from ..outcomes import Invalid, Wrong
+from ..rig import gates
 from ..rig.stage import Stage
 from ..timeline import fx_flag
-from .compiling import step
+from .compiling import recompiling, step
 
 INCIDENT_ERROR = "Detected that you are using FX to symbolically trace a dynamo-optimized function"
 
@@ -38,7 +39,7 @@ def parked_trace(stage: Stage) -> Callable[[], None]:
 
 
 def trace_vs_call(stage: Stage) -> None:
-    layer, x = nn.Linear(4, 4), torch.ones(4)
+    layer, x = nn.Linear(4, 4, device=stage.device), stage.ones(4)
     fast_step, fast_layer = stage.compile(step), stage.compile(layer)
     fast_step(x), fast_layer(x)
 
@@ -50,7 +51,7 @@ def trace_vs_call(stage: Stage) -> None:
 
 
 def trace_vs_module(stage: Stage) -> None:
-    layer, x = nn.Linear(4, 4), torch.ones(4)
+    layer, x = nn.Linear(4, 4, device=stage.device), stage.ones(4)
     expected = layer(x)
 
     def bystander() -> None:
@@ -87,3 +88,26 @@ def nested_trace(stage: Stage) -> None:
         stage.note("torch refuses, as it should")
     else:
         raise Wrong("the safety check is lost: torch traced a compiled function without a word")
+
+
+def cond_vs_compile(stage: Stage) -> None:
+    """An eager cond traces its own backward on every step, and finds the holder's tracer in a global."""
+
+    def sine(x: torch.Tensor) -> torch.Tensor:
+        return x.sin()
+
+    def train_step() -> None:
+        x = stage.ones(2)
+        stage.note("eager cond", "begin")
+        torch.cond(x.sum() > 0, sine, step, (x,)).sum().backward()
+        stage.note("eager cond", "end")
+        stage.require(x.grad is not None and torch.allclose(x.grad, x.cos()), "the gradient is wrong")
+
+    for _ in range(2):
+        train_step()
+
+    def bystander() -> None:
+        gates.in_next_trace(stage.outlast_holder)
+        train_step()
+
+    stage.overlap(recompiling(stage)[1], bystander)

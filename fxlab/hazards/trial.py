@@ -13,6 +13,7 @@ def perform(
     hazard: str,
     remedy: str | bytes,
     when: str,
+    device: str,
     patience: float,
     one_thread: bool,
     hazard_options: dict[str, Any],
@@ -23,7 +24,7 @@ def perform(
         raise Invalid("this remedy fills Inductor's disk cache, which hazards do not use; try it with bench")
     from ..rig.stage import Stage  # it imports dynamo, which a remedy may have to precede
 
-    stage = Stage(chosen, patience, one_thread)
+    stage = Stage(chosen, patience, one_thread, device)
     try:
         chosen.enter_thread()
         load(hazard)(stage, **hazard_options)

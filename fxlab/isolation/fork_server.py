@@ -65,6 +65,8 @@ def _run_job(folder: Path) -> NoReturn:
             os.write(events, f"{json.dumps(event)}\n".encode())
 
         timeline.current = timeline.Timeline(append)
+        # A child may ask CUDA itself, which knows whether the driver is too old. NVML does not.
+        del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
         os.environ["FXLAB_SCRATCH"] = str(folder)
         answer = json.dumps(_call(folder))
         (folder / "answer").write_text(answer)

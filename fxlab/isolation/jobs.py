@@ -171,6 +171,10 @@ class Job:
         return scrub(answer)
 
     def _abnormal_end(self, status: str) -> dict[str, Any]:
+        stacks = self._read("stacks") or self._read("log")[-20_000:]
+        if status.isdigit() and status != "0" and "(most recent call first)" in stacks:
+            detail = "it gave up waiting, and printed every thread's stack"
+            return {"outcome": "hang", "detail": detail, "tracebacks": {"every thread": stacks}}
         if status == "stopped":
             outcome, detail = "hang", f"still running after {self._timeout:g} s"
         elif not status:
@@ -179,7 +183,6 @@ class Job:
             outcome, detail = "killed", f"the process died on {signal.Signals(-int(status)).name}"
         else:
             outcome, detail = "killed", f"the process exited early, with status {status}"
-        stacks = self._read("stacks") or self._read("log")[-20_000:]
         exited = {"exit_status": int(status)} if status.isdigit() else {}
         return {"outcome": outcome, "detail": detail, "tracebacks": {"every thread": stacks}, **exited}
 

@@ -40,12 +40,13 @@ class Experiments:
         return Results(results, environment=self.environment, header={"kind": kind})
 
     def run(self, hazard: str, remedy: races.RemedyLike = "none", **options: Any) -> Result:
-        return races.run(hazard, remedy, python=self._runner.python, **options)
+        return races.run(hazard, remedy, python=self._runner.python, **{"device": self.device, **options})
 
     def script(self, script: str | Path, remedy: races.RemedyLike = "none", **options: Any) -> Result:
         return scripts.run_script(script, remedy, python=self._runner.python, **options)
 
     def matrix(self, hazards: Any = None, remedies: Any = None, **options: Any) -> Results:
+        options.setdefault("device", self.device)
         return _whole(races.matrix(hazards, remedies, python=self._runner.python, **options))
 
     def bench(self, arms: Iterable[str | dict[str, Any]], repeat: int = 1, **settings: Any) -> Results:

@@ -11,5 +11,7 @@ def patch(only: Sequence[str] | None = None, without: str | None = None) -> None
     for name in [*(only or []), *([without] if without else [])]:
         require_choice("patch", name, names)
     guard._install([name for name in names if name != without and (only is None or name in only)])
-    if refused := [name for name, status in guard.status().items() if status.state == "cannot apply"]:
+    if refused := [
+        f"{name} ({why})" for name, (state, why) in guard.status().items() if state == "cannot apply"
+    ]:
         raise RuntimeError(f"cannot apply {', '.join(refused)}")

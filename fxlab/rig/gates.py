@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
+import itertools
+import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, Literal
 
@@ -31,6 +34,25 @@ def hold(
             return "slow"
         time.sleep(POLL_SECONDS / 20 if not blocked else POLL_SECONDS)
     return "done"
+
+
+@contextlib.contextmanager
+def at_each(event: str, name: str, action: Callable[[int], object]) -> Iterator[None]:
+    """Call action(n) at this thread's nth profiler event for the function of that name."""
+    from torch._dynamo.eval_frame import skip_code
+
+    count = itertools.count(1)
+
+    def listen(frame: FrameType, happened: str, function: Any) -> None:
+        if happened == event and name == (function.__name__ if event[:2] == "c_" else frame.f_code.co_name):
+            action(next(count))
+
+    skip_code(listen.__code__)
+    sys.setprofile(listen)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
 
 
 def in_trace() -> bool:

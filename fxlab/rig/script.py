@@ -16,6 +16,8 @@ from ..outcomes import Invalid, summary
 from ..remedies import Remedy, unwrapped
 from .child import set_up
 
+CHECKERS = ("__main__", "torch.testing", "numpy.testing")
+
 
 def perform(remedy: str | bytes, path: str | None, text: str | None) -> NoReturn:
     """Ends the process as `python` would, so a script's own os._exit() is read in the same way."""
@@ -40,7 +42,10 @@ def perform(remedy: str | bytes, path: str | None, text: str | None) -> NoReturn
 
 
 def _note(error: Any) -> None:
-    timeline.current.note(summary(error), "error", traceback="".join(traceback.format_exception(error)))
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    own_check = isinstance(error, AssertionError) and frames[-1].f_globals["__name__"].startswith(CHECKERS)
+    text = "".join(traceback.format_exception(error))
+    timeline.current.note(summary(error), "error", traceback=text, own_check=own_check)
 
 
 def _reach_into_script(remedy: Remedy) -> None:

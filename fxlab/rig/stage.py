@@ -11,6 +11,7 @@ import torch
 from torch._dynamo.backends.registry import lookup_backend
 
 from .. import timeline
+from ..environment import gpu_count
 from ..outcomes import Invalid, Outcome, Uncompiled, Wrong, summary
 from ..remedies import Remedy
 from . import gates
@@ -19,11 +20,18 @@ Action = Callable[[], object]
 
 
 class Stage:
-    def __init__(self, remedy: Remedy, patience: float, one_thread: bool = False) -> None:
+    def __init__(
+        self, remedy: Remedy, patience: float, one_thread: bool = False, device: str = "cpu"
+    ) -> None:
         self.remedy, self.patience, self.one_thread = remedy, patience, one_thread
         self.note = timeline.current.note
         self.failures: list[tuple[str, BaseException]] = []
         self.tracebacks: dict[str, str] = {}  # for studies, which carry on past an error
+        self.device = "cpu" if device == "cpu" else "cuda:0"
+        # The main thread warms things up for the bystander, so it is the holder that moves to another GPU.
+        self._holders_device = "cuda:1" if device != "cpu" and gpu_count() > 1 else self.device
+        self.devices: dict[str, str] = {}  # by thread
+        self.covers = ""  # said by a hazard that has to use a stand-in for part of its subject
         self.waited = False
         self.graphs = 0
         self._ran = threading.local()
@@ -32,6 +40,14 @@ class Stage:
         self._bystander_may_start, self._holder_may_go, self._holder_done = (
             threading.Event() for _ in range(3)
         )
+
+    def ones(self, *shape: int, shared: bool = False) -> torch.Tensor:
+        """An input on this thread's device, or on the shared one if two threads need the same graph."""
+        thread = threading.current_thread().name
+        device = self.devices[thread] = (
+            self._holders_device if thread == "holder" and not shared else self.device
+        )
+        return torch.ones(shape, dtype=torch.float32, device=device, requires_grad=True)
 
     def compile(self, function: Any, in_backend: Action = lambda: None, **options: Any) -> Any:
         """torch.compile under the remedy. aot_eager traces as Inductor does, and needs no C++ compiler."""
@@ -64,7 +80,12 @@ class Stage:
         """Call a compiled function on the timeline, and check it."""
         self.note(what, "begin")
         got, compiled = self.observe(fast, x)
+        # On CUDA this runs on autograd's device thread.
+        gradient = torch.autograd.grad(got.sum(), x)[0] if x.requires_grad else None
         self.note(what, "end")
+        if gradient is not None:
+            expected = torch.autograd.grad(plain(x).sum(), x)[0]
+            self.require(torch.allclose(gradient, expected), f"{what} gave a wrong gradient")
         self.require(torch.allclose(got, plain(x)), f"{what} returned a wrong value")
         if not compiled:
             self.failures.append(("", Uncompiled(f"{what} gave the right value, but ran in eager mode")))
@@ -90,11 +111,11 @@ class Stage:
     def park_in_next_trace(self) -> None:
         gates.in_next_trace(lambda: self.park("in Tracer.trace"))
 
-    def outlast_holder(self) -> None:
-        """The bystander's gate: let the holder go, and stay here until it has finished."""
+    def outlast_holder(self, until: threading.Event | None = None) -> None:
+        """The bystander's gate: let the holder go, and stay here until it has finished, or says so."""
         self.note("outlasts the holder")
         self._holder_may_go.set()
-        if not self._holder_done.wait(self.patience):
+        if not (until or self._holder_done).wait(self.patience):
             self.failures.append(("", Invalid("the holder did not finish while the bystander stayed")))
 
     def overlap(self, holder: Action, bystander: Action) -> None:
@@ -157,8 +178,13 @@ class Stage:
             else f"{who}: {summary(error)}"
             for who, error in reversed(self.failures)
         }
+        facts = {
+            "waited": self.waited,
+            "devices": self.devices,
+            **({"covers": self.covers} if self.covers else {}),
+        }
         for outcome in ("unavailable", "crash", "invalid", "wrong", "uncompiled"):
             if outcome in found:
-                return {"outcome": outcome, "detail": found[outcome], "waited": self.waited}
+                return {"outcome": outcome, "detail": found[outcome], **facts}
         detail = "the bystander waited for the holder" if self.waited else "every check passed"
-        return {"outcome": "ok", "detail": detail, "waited": self.waited}
+        return {"outcome": "ok", "detail": detail + f" ({self.covers})" * bool(self.covers), **facts}

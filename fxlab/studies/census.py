@@ -1,70 +1,130 @@
-"""Find shared state without knowing its name: compare torch's globals before, during and after."""
+"""Find shared state without knowing its name: stop an activity many times, and look from another thread."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from types import ModuleType
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from types import FrameType
 from typing import Any
 
 import torch
+from torch._dynamo.eval_frame import skip_code
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from ..hazards.compiling import step
-from ..rig import gates
+from ..dflash.process_setup import configure_process
+from ..dflash.settings import Settings
+from ..errors import require_choice
+from ..outcomes import Invalid
+from ..paths import kernel_cache
 from ..rig.child import set_up
-from ..rig.stage import Stage
+from . import shared_state
 
-ABSENT = object()
+WAIT_SECONDS = 120
+Action = Callable[[], object]
 
 
-def snapshot() -> dict[str, object]:
-    """Every attribute of every module and class under `torch`, as this thread sees it."""
+def _model() -> torch.nn.Module:
+    return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU())
+
+
+def _compile() -> Action:
+    torch._dynamo.reset()
+    model = _model()
+    fast = torch.compile(lambda x: model(x).sum(), dynamic=False, options={"fx_graph_cache": False})
+    return lambda: fast(torch.ones(2, 4))
+
+
+def _backward() -> Action:
+    loss: Any = _compile()()
+    return loss.backward
+
+
+def _trace() -> Action:
+    model = _model()
+    return lambda: (torch.fx.symbolic_trace(model), make_fx(model)(torch.ones(2, 4)))
+
+
+def _export() -> Action:
+    model = _model()
+    return lambda: torch.export.export(model, (torch.ones(2, 4),))
+
+
+# Each prepares an activity, and returns it.
+ACTIVITIES = {"compile": _compile, "backward": _backward, "trace": _trace, "export": _export}
+
+
+def perform(activity: str, every: int = 25) -> dict[str, Any]:
+    """Stop at one in `every` of the functions that the activity enters, each the first time."""
+    require_choice("activity", activity, ACTIVITIES)
+    set_up()
+    configure_process(Settings(), kernel_cache(torch.__version__, 1))
+    ACTIVITIES[activity]()()  # what the first one sets up for good is not what we are looking for
+    act, pool = ACTIVITIES[activity](), ThreadPoolExecutor(1)
+
+    def elsewhere(function: Callable[[], Any]) -> Any:
+        return pool.submit(function).result(WAIT_SECONDS)
+
+    baseline = elsewhere(shared_state.Baseline)
+    entered: set[object] = set()
+    seen: dict[str, dict[str, Any]] = {}
+
+    def look() -> None:
+        for name, (old, new) in baseline.changes().items():
+            values = {"before": shared_state.describe(old), "during": shared_state.describe(new)}
+            seen.setdefault(name, {"name": name, **values, "stops": 0})["stops"] += 1
+
+    def stop_in_new_functions(frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and frame.f_code not in entered and _is_torchs(frame):
+            entered.add(frame.f_code)
+            if len(entered) % every == 0:
+                elsewhere(look)
+
+    _watching(act, stop_in_new_functions)
+    if len(entered) < every:
+        raise Invalid(f"the {activity} was never stopped")
+    lasting = elsewhere(baseline.changes)
+    elsewhere(look)
+    changed = [{**change, "restored": name not in lasting} for name, change in sorted(seen.items())]
     return {
-        f"{prefix}.{name}": value for prefix, space in _namespaces() for name, value in list(space.items())
+        "attributes": baseline.size,
+        "stops": len(entered) // every,
+        "changed": changed,
+        "written_back": _written_back(ACTIVITIES[activity](), elsewhere),
     }
 
 
-def _namespaces() -> Iterator[tuple[str, Any]]:
-    for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] == "torch" and isinstance(module, ModuleType):
-            yield name, vars(module)
-            for value in list(vars(module).values()):
-                if issubclass(type(value), type) and vars(value).get("__module__") == name:
-                    yield f"{name}.{value.__qualname__}", vars(value)
+def _written_back(act: Action, elsewhere: Callable[[Action], Any]) -> list[str]:
+    """Just before the activity calls a setter, another thread changes that setting. Does its change last?"""
+    settings, lost, theirs = elsewhere(shared_state.settings), set(), {}
+
+    def round_setters(_: FrameType, event: str, function: Any) -> None:
+        name = getattr(function, "__name__", "") if event.startswith("c_") else ""
+        setting = settings.get(key := shared_state.key(name))
+        if "set" not in name[:4] or setting is None or setting.change is None:
+            return
+        if event == "c_call":
+            if key not in theirs:  # a mode may pass the call on
+                theirs[key] = elsewhere(lambda: (setting.change(), setting.get()))[1]
+        elif key not in theirs:
+            return
+        elif elsewhere(setting.get) != theirs.pop(key):
+            lost.add(f"C++ {key}")
+        else:
+            elsewhere(setting.change)  # it was that thread's own, and goes back
+
+    _watching(act, round_setters)
+    return sorted(lost)
 
 
-def _describe(value: object) -> str:
-    if value is None or isinstance(value, (bool, int)):
-        return repr(value)
-    if code := getattr(value, "__code__", None):
-        return f"function {code.co_name}"
-    return f"a {type(value).__name__}"
+def _is_torchs(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("torch")
 
 
-def perform(activity: str) -> dict[str, Any]:
-    """`activity` is "compile" or "trace". A bystander takes the snapshot while it is parked."""
-    stage = Stage(set_up(), patience=30)
-    fast = stage.compile(step, dynamic=False)
-
-    def act(length: int) -> None:
-        fast(torch.ones(length)) if activity == "compile" else torch.fx.symbolic_trace(step)
-
-    def holder() -> None:
-        gates.in_next_trace(lambda: stage.park("in Tracer.trace"))
-        act(3)
-
-    act(2)  # what the first one sets up for good is not what we are looking for
-    before, during = snapshot(), {}
-    stage.overlap(holder, lambda: during.update(snapshot()))
-    after = snapshot()
-    changed = [
-        {
-            "name": name,
-            "before": _describe(old),
-            "during": _describe(during[name]),
-            "restored": after.get(name, ABSENT) is old,
-        }
-        for name, old in before.items()
-        if during.get(name, old) is not old
-    ]
-    return {**stage.outcome(), "attributes": len(before), "changed": changed}
+def _watching(act: Action, listener: Any) -> None:
+    skip_code(listener.__code__)
+    sys.setprofile(listener)
+    try:
+        act()
+    finally:
+        sys.setprofile(None)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import faulthandler
+import queue
 import random
 import sys
 import threading
+import time
 import traceback
 from collections import Counter
 from collections.abc import Callable
@@ -16,6 +19,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from ..hazards.compiling import step
 from ..hazards.leaks import causal_blocks
+from ..hazards.settings import SETTINGS
 from ..outcomes import summary
 from ..rig.child import set_up
 from ..rig.stage import Stage
@@ -23,6 +27,8 @@ from ..timeline import fx_flag
 from .sweep import draw
 
 SWITCH_SECONDS = 1e-5
+MOMENT_SECONDS = 0.03  # for which a setting stays changed
+FROZEN_SECONDS = 30
 
 
 def new_function() -> Any:
@@ -36,6 +42,13 @@ def perform(remedy: str, threads: int, operations: int, seed: int = 0) -> dict[s
     x, net = torch.linspace(0, 1, 4), torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
     warm, net_x, blocks, module_call = stage.compile(step), net(x), causal_blocks(), torch.nn.Module.__call__
     step_x = warm(x)
+
+    shared = stage.compile(lambda rows: net(rows).sum())
+    gradient = torch.autograd.grad(shared(x), net[0].weight)[0]
+
+    def backward_through_shared_weights() -> bool:
+        shared(x).backward()  # into the one .grad, under its lock
+        return torch.allclose(torch.autograd.grad(shared(x), net[0].weight)[0], gradient)
 
     def compile_with_backward() -> bool:
         leaf = x.clone().requires_grad_()
@@ -58,16 +71,32 @@ def perform(remedy: str, threads: int, operations: int, seed: int = 0) -> dict[s
     light: dict[str, Callable[[], object]] = {
         "warm call": lambda: stage.runs_compiled(warm, x, step_x),
         "module call": lambda: torch.allclose(net(x), net_x),
+        "shared backward": backward_through_shared_weights,
         "block mask": lambda: torch.equal(causal_blocks(), blocks),
         "random draw": keep_a_draw,
         "is_compiling": lambda: not torch.compiler.is_compiling(),
     }
     log: list[tuple[str, str]] = []
 
+    moments: queue.Queue[str | None] = queue.Queue()
+
+    def change_settings() -> None:
+        """As a model's loader does. The value must hold for the moment, and stay put back afterwards."""
+        while name := moments.get(timeout=10 * FROZEN_SECONDS):
+            put, get, usual, other = SETTINGS[name]
+            before = get()
+            put(other)
+            time.sleep(MOMENT_SECONDS)
+            log.append(("setting", "ok" if before == at_first[name] != get() else "wrong"))
+            put(usual)
+
     def work(number: int) -> None:
         chosen.enter_thread()
         choices = random.Random(f"{seed} {number}")
-        for _ in range(number, operations, threads):
+        for operation in range(number, operations, threads):
+            faulthandler.dump_traceback_later(FROZEN_SECONDS, exit=True)  # a freeze holds the GIL
+            if operation >= threads and operation % 6 == 0:
+                moments.put(choices.choice(list(SETTINGS)))
             for name in [choices.choice(list(heavy)), *choices.choices(list(light), k=10)]:
                 try:
                     log.append((name, "ok" if {**heavy, **light}[name]() else "wrong"))
@@ -76,20 +105,27 @@ def perform(remedy: str, threads: int, operations: int, seed: int = 0) -> dict[s
                     stage.tracebacks.setdefault(summary(error)[:80], traceback.format_exc())
 
     static_by_default = torch._dynamo.config.assume_static_by_default
+    at_first = {name: get() for name, (_, get, *_) in SETTINGS.items()}
+    (loader := threading.Thread(target=change_settings, daemon=True)).start()
     sys.setswitchinterval(SWITCH_SECONDS)
     pool = [threading.Thread(target=work, args=(number,), daemon=True) for number in range(threads)]
     for thread in pool:
         thread.start()
     for thread in pool:
         thread.join()  # the runner's timeout ends this wait, and keeps every thread's stack
+    moments.put(None)
+    loader.join(FROZEN_SECONDS)
+    faulthandler.cancel_dump_traceback_later()
     intact = (
-        torch.nn.Module.__call__ is module_call
+        all(get() == at_first[name] for name, (_, get, *_) in SETTINGS.items())
+        and torch.nn.Module.__call__ is module_call
         and torch._dynamo.config.assume_static_by_default == static_by_default
     )
     outcomes = Counter(outcome for _, outcome in log)
     counts = {
         "compiles_and_traces": sum(name in heavy for name, _ in log),
         "other_calls": sum(name in light for name, _ in log),
+        "settings_changed": sum(name == "setting" for name, _ in log),
         "errors": outcomes["crash"],
         "wrong_values": outcomes["wrong"],
         "repeated_draws": len(draws) - len(set(draws)),

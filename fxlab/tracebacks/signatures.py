@@ -70,11 +70,13 @@ RECOMPILE_LIMIT = Signature(
     "/_dynamo/exc.py",
     (),
     "inconclusive",
-    ("config-lost",),
+    ("config-lost", "duplicate-compile", "accumulated-limit"),
     "The recompile limit was hit. A limit raised on another thread, which this one does not see from "
-    "torch 2.12 on, looks the same as a limit that is too low.",
+    "torch 2.12 on, looks the same as a limit that is too low, or as one that threads used up by "
+    "compiling the same graph.",
     "Was the limit raised on another thread? Then set the config inside each worker, such as in a pool's "
-    '`initializer`. If not, find the cause of the recompiles with TORCH_LOGS="recompiles".',
+    f"`initializer`. Do threads call the same function? {GUARD} "
+    'Otherwise, find the cause of the recompiles with TORCH_LOGS="recompiles".',
 )
 
 SIGNATURES = (
@@ -91,6 +93,54 @@ SIGNATURES = (
         (),
         "This thread called a compiled function inside `torch.jit.trace`, which threads do not share.",
         TRACE_THE_ORIGINAL,
+    ),
+    Signature(
+        r"fullgraph=True found no compiled frames\. Compilation was not attempted",
+        "/_dynamo/eval_frame.py",
+        ("compile_wrapper",),
+        "thread-bug",
+        ("fullgraph-count",),
+        "Torch 2.12 to 2.14 count compiled frames for the whole process, and another thread's call reset "
+        "the count. (A function that dynamo was told to skip gives this message on every call.)",
+        f"{GUARD} Torch 2.15 also fixes it.",
+    ),
+    Signature(
+        r"_CURRENT_DESERIALIZER is already set|Need access to current deserializer state",
+        "/_export/serde/serialize.py",
+        (),
+        "thread-bug",
+        ("load-vs-load",),
+        "Another thread was inside `torch.export.load`, which keeps its state in a global.",
+        GUARD,
+    ),
+    Signature(
+        r"Global [\w ]*(?:default_dtype|deterministic_algorithms|allow_tf32)[\w ]*state changed while dynamo"
+        r"|GLOBAL_STATE changed: [\w ]*(?:default_dtype|deterministic_algorithms|allow_tf32)",
+        "",
+        ("_fn", "__init__"),
+        "inconclusive",
+        ("setting-stuck",),
+        "A process-wide setting changed during a compile. Another thread's change looks the same as one "
+        "that the compiled code made.",
+    ),
+    Signature(
+        r"We found a fake tensor in the exported program|Trying to pop empty mode stack",
+        "",
+        (),
+        "inconclusive",
+        ("print-vs-export",),
+        "Part of the model ran outside the export's trace. The model can cause that, and so can another "
+        "thread that prints a tensor meanwhile.",
+    ),
+    Signature(
+        r"not enough values to unpack \(expected 1, got 0\)",
+        "/_inductor/runtime/triton_heuristics.py",
+        ("run",),
+        "thread-bug",
+        ("caching-autotuner",),
+        "Another thread's compile emptied this kernel's launchers for a moment, to copy it into the cache.",
+        GUARD,
+        common=True,
     ),
     Signature(
         r"KeyError: 'custom'",
@@ -130,7 +180,7 @@ SIGNATURES = (
         "thread-bug",
         ("cudagraph-tls",),
         "CUDA graph trees keep their state on the thread that imported them, and this is another thread.",
-        'fxlab.guard does not cover this. Compile without mode="reduce-overhead", or use processes.',
+        f"Upgrade to torch 2.13 or later, which fixes it. Or: {GUARD}",
         common=True,
     ),
 )

@@ -1,0 +1,73 @@
+"""A compile no longer turns autograd's anomaly mode on for every thread.
+
+Under anomaly mode a warm call runs Python while it holds a parameter's lock, which can freeze the process.
+AOTAutograd wants the mode for one thing: to learn which line of the model made each autograd node. Nodes
+are numbered in order, so noting the number whenever the line changes tells the same.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._functorch._aot_autograd import graph_capture_wrappers, logging_utils
+from torch.fx import interpreter, traceback
+
+from .edits import Edits
+from .rewriting import rewrite
+
+
+class _Lines(threading.local):
+    # Each stack holds for the nodes that were made before its number, and since the previous one.
+    marks: list[tuple[int, list[str]]] | None = None
+
+
+_lines = _Lines()
+
+
+def apply(edits: Edits) -> None:
+    instead = {
+        "torch.autograd.detect_anomaly(": "... if torch.is_anomaly_enabled() else _guard_noting_lines()"
+    }
+    for function in ("create_joint", "create_functional_call"):
+        rewrite(edits, graph_capture_wrappers, function, instead, _guard_noting_lines=_noting_lines)
+    marked = {"fx_traceback.set_current_meta(": "_guard_marked(...)"}
+    rewrite(edits, interpreter, "Interpreter._set_current_node", marked, _guard_marked=_marked)
+    looked_up = {"node.metadata.get('traceback_', [])": "... or _guard_stack_of(node)"}
+    rewrite(edits, logging_utils, "setup_stacktrace_preservation_hooks", looked_up, _guard_stack_of=_stack_of)
+
+
+@contextlib.contextmanager
+def _noting_lines() -> Iterator[None]:
+    outer = _lines.marks
+    _lines.marks = outer or [(torch.autograd._get_sequence_nr(), [])]
+    try:
+        yield
+    finally:
+        _lines.marks = outer
+
+
+@contextlib.contextmanager
+def _marked(on_one_line: Any) -> Iterator[None]:
+    _mark()
+    with on_one_line:
+        yield
+        _mark()
+
+
+def _mark() -> None:
+    if _lines.marks:
+        stack = traceback.get_current_meta().get("stack_trace", "")
+        _lines.marks.append((torch.autograd._get_sequence_nr(), [stack]))
+
+
+def _stack_of(node: Any) -> list[str]:
+    if not _lines.marks:
+        return []
+    _mark()
+    index = bisect.bisect_right(_lines.marks, node._sequence_nr(), key=lambda mark: mark[0])
+    return _lines.marks[min(index, len(_lines.marks) - 1)][1]

@@ -1,0 +1,86 @@
+"""Each thread has its own CUDA graph trees and recordings, as it does from torch 2.13.
+
+The thread state is tested against torch's own on a CPU. Recording and replay have not run on a GPU.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import sys
+import threading
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._dynamo import utils
+from torch._inductor import compile_fx, cudagraph_trees
+
+from .edits import Edits, NotNeeded
+from .rewriting import BODY, rewrite
+
+CONTAINERS, LOCKS = "tree_manager_containers", "tree_manager_locks"
+RECORDING_SECONDS = 600
+
+_recording = threading.RLock()
+
+
+def apply(edits: Edits) -> None:
+    if hasattr(cudagraph_trees, "_initialize_tls"):
+        raise NotNeeded("this torch already keeps CUDA graphs per thread")
+    for imported_here in vars(cudagraph_trees.local).values():  # see _stash
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(imported_here))
+    rewrite(edits, cudagraph_trees, "get_obj", {BODY: "_guard_set_up()\n..."}, _guard_set_up=_set_up)
+    own = {"return run": "return _guard_for_each_thread(cudagraphify_fn, model, static_input_idxs)"}
+    rewrite(edits, compile_fx, "cudagraphify", own, _guard_for_each_thread=_for_each_thread)
+    for method in ("__init__", "run_eager", "record_function"):
+        alone = {BODY: "with _guard_alone(): ..."}
+        rewrite(edits, cudagraph_trees, f"CUDAGraphTreeManager.{method}", alone, _guard_alone=_alone)
+
+
+def _set_up() -> None:
+    """In torch's thread state, which autograd's device thread takes over for each backward."""
+    if not hasattr(cudagraph_trees.local, CONTAINERS) and not torch._C._is_key_in_tls(CONTAINERS):
+        _stash(CONTAINERS, {})
+        _stash(LOCKS, defaultdict(threading.Lock))
+
+
+def _stash(key: str, value: object) -> None:
+    """Torch drops a reference when the thread exits, though it may never have taken one."""
+    references = sys.getrefcount(value)
+    torch._C._stash_obj_in_tls(key, value)
+    if sys.getrefcount(value) == references:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def _for_each_thread(record: Callable[..., Any], model: Any, static_inputs: Any) -> Callable[[Any], Any]:
+    """A recording owns its buffers. It goes with the trees, since one device thread serves many threads."""
+
+    def run(inputs: Any) -> Any:
+        trees = cudagraph_trees.get_obj(cudagraph_trees.local, CONTAINERS)
+        if (recordings := trees.get(__name__)) is None:
+            recordings = trees[__name__] = weakref.WeakKeyDictionary()
+        if (replay := recordings.get(itself())) is None:
+            with utils.preserve_rng_state():
+                replay = recordings[itself()] = record(model, inputs, static_inputs)
+        return replay(inputs)
+
+    itself = weakref.ref(run)  # a cycle would hold GPU memory until the next collection
+    return run
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    """Warming up and recording change the allocator for the whole process. Replays take no lock."""
+    if not (held := _recording.acquire(timeout=RECORDING_SECONDS)):
+        warnings.warn(
+            "fxlab.guard: stopped waiting for another thread's CUDA graph", RuntimeWarning, stacklevel=1
+        )
+    try:
+        yield
+    finally:
+        if held:
+            _recording.release()
