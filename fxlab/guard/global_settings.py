@@ -98,7 +98,7 @@ class _Attempt:
 
     def __enter__(self) -> None:
         _under_way.add(self)
-        self._began_with = convert_frame.GlobalStateGuard()
+        self._began_with, self._others = convert_frame.GlobalStateGuard(), write_backs.activity_elsewhere()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         _under_way.discard(self)
@@ -107,7 +107,9 @@ class _Attempt:
         )
 
     def _moved(self) -> bool:
-        return self.heard or (threading.active_count() > 1 and not self._began_with.check())
+        return self.heard or not (
+            self._began_with.check() or write_backs.activity_elsewhere() == self._others
+        )
 
     def settle(self, result: Any) -> Any:
         if result.guarded_code is None or not self._moved():

@@ -83,7 +83,7 @@ def _starting() -> None:
     _starts += 1  # a thread could begin, draw and end between two looks
 
 
-def _other_threads() -> tuple[int, list[object]]:
+def activity_elsewhere() -> tuple[int, list[object]]:
     """Equal at two moments only if no other thread ran in between."""
     others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
     return _starts, [cpu_seconds(thread) or object() for thread in others]
@@ -92,7 +92,7 @@ def _other_threads() -> tuple[int, list[object]]:
 @contextlib.contextmanager
 def saving(readers: Readers) -> Iterator[Callable[..., Any]]:
     """Yields if_own(name, setter): the setter, skipped if it could undo another thread's change."""
-    others, outer = _other_threads(), _mine.saved
+    others, outer = activity_elsewhere(), _mine.saved
     saved = {name: _Saved(read, read()) for name, read in readers().items()}
     initial = {name: state.expected for name, state in saved.items()}
 
@@ -101,7 +101,7 @@ def saving(readers: Readers) -> Iterator[Callable[..., Any]]:
         state = saved[name]
         state.look()
         is_own_change = not state.disturbed and state.expected != initial[name]
-        if is_own_change or _other_threads() == others:
+        if is_own_change or activity_elsewhere() == others:
             before_own_change()
             setter(*args, **kwargs)
             after_own_change()
