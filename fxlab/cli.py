@@ -15,7 +15,7 @@ from .errors import FxlabError
 if TYPE_CHECKING:
     from .results import Results
 
-INTERRUPTED = 130
+UNFINISHED, INTERRUPTED = 3, 130
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,9 +36,12 @@ def _parser() -> argparse.ArgumentParser:
             "--python", metavar="PATH", help="use this interpreter, which needs only torch", **several
         )
 
+    def device(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+
     def effort(sub: argparse.ArgumentParser) -> None:
         sub.add_argument("--profile", choices=("quick", "full"), default="quick")
-        sub.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+        device(sub)
 
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
     report = command("report", "run the notebooks and write an HTML report")
@@ -63,14 +66,22 @@ def _parser() -> argparse.ArgumentParser:
     matrix.add_argument("--remedy", metavar="ID", help="default: all", **several)
     matrix.add_argument("--repeat", type=int, default=1, metavar="N")
     matrix.add_argument("--json", action="store_true", help="print one JSON object")
+    device(matrix)
     interpreter(matrix, **several)
 
     bench = command("bench", "measure Ktok/s under each remedy")
     bench.add_argument("--remedy", metavar="ID", **several)
-    bench.add_argument("--workload", choices=("train", "attention"), default="train")
+    bench.add_argument("--workload", choices=("train", "attention"), help="default: train")
+    bench.add_argument("--forced", action="store_true", help="force the drafters' race, and time nothing")
     bench.add_argument("--json", action="store_true", help="print one JSON object")
     effort(bench)
     interpreter(bench)
+
+    record = command("record", "record slow experiments for the notebooks; needs only torch")
+    record.add_argument("names", nargs="*", metavar="NAME", help="default: those that a GPU can add")
+    record.add_argument("--minutes", type=float, metavar="N", help="stop by then; run it again to go on")
+    record.add_argument("-o", "--output", type=Path, default=Path("fxlab-recordings"), metavar="DIR")
+    device(record)
 
     triage = command("triage", "say whether the failures in a log are thread bugs")
     triage.add_argument("logs", nargs="+", metavar="LOG", help="- is standard input")
@@ -101,9 +112,8 @@ def main(argv: list[str] | None = None) -> int:
         if options.command == "exec":
             return _exec(options)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as for Ctrl-C
-        return {"report": _report, "lab": _lab, "matrix": _matrix, "bench": _bench, "triage": _triage}[
-            options.command
-        ](options)
+        commands = (_report, _lab, _matrix, _bench, _record, _triage)
+        return next(run for run in commands if run.__name__ == f"_{options.command}")(options)
     except FxlabError as error:
         print(f"fxlab: {error}", file=sys.stderr)
         return 2
@@ -159,7 +169,7 @@ def _lab(options: argparse.Namespace) -> int:
 def _matrix(options: argparse.Namespace) -> int:
     from .experiment.races import matrix
 
-    where = {"torch": options.torch, "python": options.python}
+    where = {"torch": options.torch, "python": options.python, "device": options.device}
     results = matrix(options.hazard, options.remedy, repeat=options.repeat, progress=True, **where)
     return _show(results, options, ("hazard", "remedy", "torch", "outcome", "detail"))
 
@@ -167,8 +177,11 @@ def _matrix(options: argparse.Namespace) -> int:
 def _bench(options: argparse.Namespace) -> int:
     from .experiment.throughput import bench
 
-    given = {name: getattr(options, name) for name in ("workload", "device", "profile", "torch", "python")}
-    results = bench(options.remedy, progress=True, **given)
+    given = {name: getattr(options, name) for name in ("device", "profile", "torch", "python")}
+    given["workload"] = options.workload or ("attention" if options.forced else "train")
+    if options.forced:
+        given.update(forced=True, slices=0)
+    results = bench(options.remedy or (["none", "guard"] if options.forced else None), progress=True, **given)
     columns = (
         "remedy",
         "outcome",
@@ -180,6 +193,12 @@ def _bench(options: argparse.Namespace) -> int:
         "detail",
     )
     return _show(results, options, columns)
+
+
+def _record(options: argparse.Namespace) -> int:
+    from .notebook.slow import record
+
+    return UNFINISHED if record(options.names, options.output, options.device, options.minutes) else 0
 
 
 def _show(results: Results, options: argparse.Namespace, columns: tuple[str, ...]) -> int:

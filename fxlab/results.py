@@ -89,7 +89,10 @@ class Results(list[Result]):
             if on_gpu
             else f"CPU ({self.environment.get('cpu', 'unknown')}, {self.environment.get('cores', '?')} cores)"
         )
-        return f"{when} on {hardware}, torch {versions or self.environment.get('torch', 'unknown')}"
+        text = f"{when} on {hardware}, torch {versions or self.environment.get('torch', 'unknown')}"
+        if any(result.get("shares_a_gpu") for result in self):
+            text += "; the drafters share a GPU, so these ratios are not the incident's"
+        return text + "; unfinished" * bool(self.header.get("interrupted"))
 
     def where(self, **wanted: object) -> Results:
         """The results with these values, such as where(remedy="guard"). A list accepts any of its items."""

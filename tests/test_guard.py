@@ -47,6 +47,17 @@ def test_importing_fxlab_loads_neither_torch_nor_pandas():
     assert not {"torch", "pandas", "matplotlib"} & set(loaded.stdout.split())
 
 
+def test_installing_does_not_start_cuda_or_load_inductor(runner):
+    """Even asking whether CUDA is available would spoil it for forked children."""
+    code = (
+        "import sys, torch._dynamo, fxlab.guard; torch.cuda.is_available = torch.cuda._lazy_init = None;"
+        "fxlab.guard.install(); assert 'torch._inductor.compile_fx' not in sys.modules;"
+        "assert 'cannot apply' not in [status.state for status in fxlab.guard.status().values()]"
+    )
+    done = run_python(runner.python, "-c", code)
+    assert done.returncode == 0, done.stderr
+
+
 def test_the_folder_works_when_copied_into_another_package(tmp_path, script):
     shutil.copytree(ROOT / "fxlab" / "guard", tmp_path / "theirs" / "thread_fix")
     program = script(f"""

@@ -25,7 +25,7 @@ def flex_for_worker(worker: int, *args: Any, **kwargs: Any) -> Tensor:
 
 class _ThisThread(threading.local):
     worker = 0
-    fused = False
+    entered = fused = False
 
 
 class Attention:
@@ -40,12 +40,14 @@ class Attention:
         self._flex = remedy.wrap(torch.compile(plain, backend=self._inductor, dynamic=False), plain)
 
     def enter_thread(self, worker: int) -> None:
-        self._thread.worker = worker
+        self._thread.worker, self._thread.entered = worker, True
         if torch._dynamo.config.recompile_limit != self.settings.recompile_limit:
             torch._dynamo.config.recompile_limit = self.settings.recompile_limit
         self.remedy.enter_thread()
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: DraftMask) -> Tensor:
+        if not self._thread.entered:  # autograd's device thread, in a recompute, has a config of its own
+            self.enter_thread(self._thread.worker)
         if q.is_cpu and q.requires_grad:
             return FlexWithBackward.apply(self._forward, q, k, v, mask)
         return self._forward(q, k, v, mask)

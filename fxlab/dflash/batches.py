@@ -83,4 +83,7 @@ class Feed:
         tokens = self._text[start : start + length]
         anchors = sample_anchors(length, self.settings.anchors, self.settings.block, generator)
         with torch.no_grad():
-            return Batch(tokens, anchors, self._thread.target(tokens.to(self._thread.device)))
+            hidden = self._thread.target(tokens.to(self._thread.device))
+        if hidden.is_cuda:  # or a batch would count as made while its GPU was still at work
+            torch.cuda.current_stream(hidden.device).synchronize()
+        return Batch(tokens, anchors, hidden)

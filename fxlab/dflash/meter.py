@@ -51,6 +51,7 @@ class Lap:
         self.warm_at = self.now()
         for index in range(settings.slices):
             stopped = self.now()
+            torch.cuda.empty_cache()  # the other arms need the GPU's memory; without CUDA it does nothing
             _wait_for_turn(index)
             meet()
             self.paused += self.now() - stopped

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from ..errors import FxlabError, require_choice, require_count
 
@@ -60,6 +61,21 @@ class Settings:
     def tokens_per_batch(self) -> int:
         """The token that Ktok/s counts: one query position of a draft block."""
         return self.anchors * self.block
+
+
+def fitted(settings: Settings, gigabytes: float, gpus: int) -> Settings:
+    """Halve the sequences until unfused attention, in all the drafters on one GPU, takes under half of it."""
+    sharing = math.ceil(settings.workers / gpus)
+    while settings.anchors > 32 and sharing * _unfused_gigabytes(settings) > gigabytes / 2:
+        lengths = tuple(length // 2 for length in settings.lengths)
+        settings = replace(settings, lengths=lengths, anchors=settings.anchors // 2)
+    return settings
+
+
+def _unfused_gigabytes(settings: Settings) -> float:
+    """An estimate: three float32 tables of scores, and as many again for a backward."""
+    scores = settings.heads * settings.tokens_per_batch * (max(settings.lengths) + settings.tokens_per_batch)
+    return scores * (24 if settings.workload == "train" else 12) / 2**30
 
 
 # Sizes that differ from the defaults above. A GPU needs the paper's sizes to be kept busy.

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from .. import paths
 from .. import remedies as registry
 from ..dflash.devices import resolve
-from ..dflash.settings import PROFILES, SIZES, WORKLOADS, Settings
+from ..dflash.settings import PROFILES, SIZES, WORKLOADS, Settings, fitted
 from ..errors import FxlabError, require_choice, require_count
 from ..isolation.jobs import ForkServer, Job
 from ..isolation.runner import Runner, runner_for
@@ -95,7 +95,13 @@ def make_settings(runner: Runner, given: dict[str, Any]) -> Settings:
     device = resolve(given.get("device", "auto"), len(runner.environment["gpus"]))
     workload = given.get("workload", "train")
     require_choice("workload", workload, WORKLOADS)
-    return Settings(**{**SIZES[device, workload], **given, "device": device})
+    settings = Settings(**{**SIZES[device, workload], **given, "device": device})
+    if device == "cpu" or "anchors" in given:
+        return settings
+    fitting = fitted(settings, runner.environment["gpu_gigabytes"], len(runner.environment["gpus"]))
+    if "lengths" in given:  # the caller's stay, so only the anchors can give way
+        return dataclasses.replace(settings, anchors=min(fitting.anchors, min(settings.lengths) // 8))
+    return fitting
 
 
 def kernel_cache(runner: Runner, settings: Settings) -> str:
@@ -156,4 +162,8 @@ def _result(runner: Runner, arm: _Arm, job: Job) -> Result:
     found = runner.result(job.answer(), job.seconds)
     settings = {**dataclasses.asdict(arm.settings), "lengths": list(arm.settings.lengths)}
     named = {"remedy": arm.remedy, "arm": arm.label, "tokens_per_batch": arm.settings.tokens_per_batch}
+    if "OutOfMemoryError" in found.detail:  # no race, so it must not be drawn as one
+        found.update(outcome="unavailable", detail=f"out of memory: {found.detail}")
+    if arm.settings.device == "cuda":
+        found["shares_a_gpu"] = len(runner.environment["gpus"]) < arm.settings.workers
     return Result({**named, **dict.fromkeys(COUNTS), **found, **settings})

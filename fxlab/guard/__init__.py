@@ -109,7 +109,7 @@ def _apply(name: str, edits: Edits) -> PatchStatus:
         patch.apply(own)
     except NotNeeded as why:
         return PatchStatus("not needed", str(why))
-    except (CannotApply, AttributeError, ImportError) as why:
+    except (CannotApply, AttributeError, ImportError, OSError) as why:
         own.undo()
         return PatchStatus("cannot apply", f"this torch differs from what the patch expects: {why}")
     return PatchStatus("applied", (patch.__doc__ or "").partition("\n")[0])

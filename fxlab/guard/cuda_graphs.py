@@ -13,15 +13,17 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch._dynamo import utils
-from torch._inductor import compile_fx, cudagraph_trees
 
 from .edits import Edits, NotNeeded
+from .import_hook import once_imported
 from .rewriting import BODY, rewrite
 
+TREES = "torch._inductor.cudagraph_trees"
 CONTAINERS, LOCKS = "tree_manager_containers", "tree_manager_locks"
 RECORDING_SECONDS = 600
 
@@ -29,21 +31,30 @@ _recording = threading.RLock()
 
 
 def apply(edits: Edits) -> None:
-    if hasattr(cudagraph_trees, "_initialize_tls"):
+    source = Path(torch.__file__).parent / "_inductor" / "cudagraph_trees.py"
+    if "def _initialize_tls" in source.read_text("utf-8"):
         raise NotNeeded("this torch already keeps CUDA graphs per thread")
-    for imported_here in vars(cudagraph_trees.local).values():  # see _stash
+    once_imported(edits, TREES, _patch_trees)
+    once_imported(edits, "torch._inductor.compile_fx", _patch_recordings)
+
+
+def _patch_trees(edits: Edits, trees: Any) -> None:
+    for imported_here in vars(trees.local).values():  # see _stash
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(imported_here))
-    rewrite(edits, cudagraph_trees, "get_obj", {BODY: "_guard_set_up()\n..."}, _guard_set_up=_set_up)
-    own = {"return run": "return _guard_for_each_thread(cudagraphify_fn, model, static_input_idxs)"}
-    rewrite(edits, compile_fx, "cudagraphify", own, _guard_for_each_thread=_for_each_thread)
     for method in ("__init__", "run_eager", "record_function"):
         alone = {BODY: "with _guard_alone(): ..."}
-        rewrite(edits, cudagraph_trees, f"CUDAGraphTreeManager.{method}", alone, _guard_alone=_alone)
+        rewrite(edits, trees, f"CUDAGraphTreeManager.{method}", alone, _guard_alone=_alone)
+    rewrite(edits, trees, "get_obj", {BODY: "_guard_set_up(local)\n..."}, _guard_set_up=_set_up)
 
 
-def _set_up() -> None:
+def _patch_recordings(edits: Edits, compile_fx: Any) -> None:
+    own = {"return run": "return _guard_for_each_thread(cudagraphify_fn, model, static_input_idxs)"}
+    rewrite(edits, compile_fx, "cudagraphify", own, _guard_for_each_thread=_for_each_thread)
+
+
+def _set_up(local: threading.local) -> None:
     """In torch's thread state, which autograd's device thread takes over for each backward."""
-    if not hasattr(cudagraph_trees.local, CONTAINERS) and not torch._C._is_key_in_tls(CONTAINERS):
+    if not hasattr(local, CONTAINERS) and not torch._C._is_key_in_tls(CONTAINERS):
         _stash(CONTAINERS, {})
         _stash(LOCKS, defaultdict(threading.Lock))
 
@@ -58,9 +69,10 @@ def _stash(key: str, value: object) -> None:
 
 def _for_each_thread(record: Callable[..., Any], model: Any, static_inputs: Any) -> Callable[[Any], Any]:
     """A recording owns its buffers. It goes with the trees, since one device thread serves many threads."""
+    module = sys.modules[TREES]
 
     def run(inputs: Any) -> Any:
-        trees = cudagraph_trees.get_obj(cudagraph_trees.local, CONTAINERS)
+        trees = module.get_obj(module.local, CONTAINERS)
         if (recordings := trees.get(__name__)) is None:
             recordings = trees[__name__] = weakref.WeakKeyDictionary()
         if (replay := recordings.get(itself())) is None:

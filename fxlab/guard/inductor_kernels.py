@@ -6,13 +6,16 @@ restores it. Here it strips a twin. Tested with stand-in launchers; this has not
 
 from typing import Any
 
-from torch._inductor import triton_bundler
-
 from .edits import Edits
+from .import_hook import once_imported
 from .rewriting import BODY, rewrite
 
 
 def apply(edits: Edits) -> None:
+    once_imported(edits, "torch._inductor.triton_bundler", _patch)
+
+
+def _patch(edits: Edits, triton_bundler: Any) -> None:
     on_a_twin = {BODY: "kernel = _guard_twin(kernel)\n..."}
     rewrite(edits, triton_bundler, "TritonBundler.put_static_autotuner", on_a_twin, _guard_twin=_twin)
 

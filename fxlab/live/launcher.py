@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ..errors import FxlabError
-from ..import_hook import after_import
+from ..guard.import_hook import after_import
 
 
 def launch(program: str, arguments: list[str], *, is_module: bool, guarded: bool, record: Path | None) -> int:

@@ -36,6 +36,10 @@ class Experiments:
         found = self._runner.call("environment:torch_folder", {}, timeout=60)
         return Path(os.fsdecode(bytes(found.path)))
 
+    def on(self, torch: str) -> Experiments:
+        """The same experiments on another release, on the CPU."""
+        return Experiments(self.profile, "cpu", torch)
+
     def gather(self, results: Iterable[dict[str, Any]], kind: str = "study") -> Results:
         return Results(results, environment=self.environment, header={"kind": kind})
 
@@ -49,12 +53,16 @@ class Experiments:
         options.setdefault("device", self.device)
         return _whole(races.matrix(hazards, remedies, python=self._runner.python, **options))
 
-    def bench(self, arms: Iterable[str | dict[str, Any]], repeat: int = 1, **settings: Any) -> Results:
+    def bench(
+        self, arms: Iterable[str | dict[str, Any]], repeat: int = 1, timeout: float = 900, **settings: Any
+    ) -> Results:
         """An arm is a remedy, or a dict with `remedy`, a label `arm`, and settings of its own."""
         spelt_out = [{"remedy": arm} if isinstance(arm, str) else arm for arm in arms]
         common = {"device": self.device, **settings}
         return _whole(
-            throughput.compare(spelt_out, common, self.profile, python=self._runner.python, repeat=repeat)
+            throughput.compare(
+                spelt_out, common, self.profile, python=self._runner.python, repeat=repeat, timeout=timeout
+            )
         )
 
     def study(self, name: str, fresh: bool = False, **arguments: Any) -> Result:

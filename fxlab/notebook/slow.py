@@ -1,27 +1,44 @@
 """The experiments of the `full` profile. `quick` shows their recordings in data/results instead.
 
-python -m fxlab.notebook.slow [NAME ...] records them again.
+`fxlab record` makes recordings; python -m fxlab.notebook.slow [NAME ...] replaces the shipped ones.
 """
 
 from __future__ import annotations
 
 import itertools
 import os
+import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from .. import guard, source
-from ..errors import require_choice
+from ..errors import FxlabError, require_choice
+from ..experiment.scripts import cases
 from ..experiment.throughput import REMEDIES
 from ..paths import shipped
 from ..remedies import STRATEGIES, WORKAROUNDS
 from ..results import Result, Results, load
+from . import recorder
 from .experiments import Experiments
 
 RELEASES = ("2.11.0", "2.12.1", "2.13.0", "2.14.1", "2.15.0", "2.16.0")
 STUDIED = ("2.11.0", "2.13.0", "2.16.0")
+ACTIVITIES = ("compile", "backward", "trace", "export")
+# What a GPU can add, most valuable first. On a CPU the same list is a rehearsal.
+FOR_GPUS = (
+    "attention-check",
+    "forced-drafters",
+    "guarded-matrix",
+    "guarded-training",
+    "ktok-s",
+    "eager-and-hunt",
+    "cuda-graphs",
+)
+RECORDINGS_VARIABLE = "FXLAB_RECORDINGS"  # a folder of recordings that is searched before the shipped one
 CONTENDERS = [
     "none",
     "disable-check",
@@ -31,6 +48,24 @@ CONTENDERS = [
     "force-compile",
     "guard",
 ]
+NEEDED_FOR = {
+    "tracing_flag": ["compile-vs-call", "compile-vs-compile"],
+    "module_calls": ["trace-vs-module", "trace-vs-call"],
+    "take_turns": ["trace-vs-trace", "cond-vs-compile", "print-vs-export"],
+    "compiling_flag": ["is-compiling-leak"],
+    "node_meta": ["mask-vs-compile"],
+    "random_state": ["rng-rewind", "rng-restore-lost"],
+    "config_layers": ["config-leak"],
+    "duplicate_compiles": ["duplicate-compile", "accumulated-limit"],
+    "global_settings": ["setting-stuck"],
+    "anomaly_mode": ["anomaly-leak"],
+    "fullgraph_count": ["fullgraph-count"],
+    "export_load": ["load-vs-load"],
+    "triton_autotuner": ["triton-autotuner"],
+    "inductor_kernels": ["caching-autotuner"],
+    "cuda_graphs": ["cudagraph-tls"],
+    "device_guard": ["device-guard"],
+}
 PRECOMPILED: dict[str, Any] = {"arm": "precompiled", "remedy": "none", "precompile": True}
 HUNT: dict[str, dict[str, Any]] = {
     "guard, limit 8": {"remedy": "guard", "racing_lengths": 3},
@@ -189,7 +224,7 @@ def cache_states(lab: Experiments) -> Results:
 def _across(
     versions: tuple[str, ...], lab: Experiments, run: Callable[[Experiments], list[Result]]
 ) -> Results:
-    return lab.gather(result for version in versions for result in run(Experiments("full", "cpu", version)))
+    return lab.gather(result for version in versions for result in run(lab.on(version)))
 
 
 @slow
@@ -202,7 +237,7 @@ def flag_by_version(lab: Experiments) -> Results:
     def describe(there: Experiments) -> list[Result]:
         uses = source.flag_uses(there.torch_folder)
         names = [name for name in source.FLAG_NAMES if any(use["code"].startswith(name) for use in uses)]
-        census = there.study("census", activity="compile")
+        census = there.study("census", activity="compile", every=100)
         return [
             Result(
                 torch=there.torch,
@@ -220,20 +255,15 @@ def whole_grid(lab: Experiments) -> Results:
     return _across(STUDIED, lab, lambda there: there.matrix())
 
 
-def without_each_patch(lab: Experiments, hazards: list[str]) -> list[Result]:
-    pairs = itertools.product(guard.status(), hazards)
+def without_each_patch(lab: Experiments) -> list[Result]:
+    pairs = [(patch, hazard) for patch in guard.status() for hazard in NEEDED_FOR[patch]]
     return [lab.run(hazard, "guard", remedy_options={"without": patch}) for patch, hazard in pairs]
 
 
 @slow
 def ablation(lab: Experiments) -> Results:
-    def failing(there: Experiments) -> list[str]:
-        found = there.matrix(remedies="none")
-        return [
-            r.hazard for r in found if r.outcome not in ("ok", "unavailable") and r.hazard != "config-lost"
-        ]
-
-    return _across(STUDIED, lab, lambda there: without_each_patch(there, failing(there)))
+    found = _across(STUDIED, lab, without_each_patch)
+    return lab.gather(result for result in found if result.outcome != "unavailable")
 
 
 @slow
@@ -244,31 +274,100 @@ def sweep(lab: Experiments) -> Results:
 @slow
 def soak(lab: Experiments) -> Results:
     def both(there: Experiments) -> list[Result]:
-        return [there.study("soak", remedy=remedy, threads=8, operations=500) for remedy in ("none", "guard")]
+        return [there.study("soak", remedy=remedy, threads=8, operations=240) for remedy in ("none", "guard")]
 
     return _across(STUDIED, lab, both)
+
+
+@slow
+def census(lab: Experiments) -> Results:
+    return _across(RELEASES, lab, lambda there: [there.study("census", activity=a) for a in ACTIVITIES])
+
+
+@slow
+def bystander(lab: Experiments) -> Results:
+    def visits(there: Experiments) -> list[Result]:
+        return [there.study("bystander", activity=a, remedy="guard", every=10) for a in ACTIVITIES]
+
+    return _across((RELEASES[0], RELEASES[-1]), lab, visits)
+
+
+@slow
+def field_cases(lab: Experiments) -> Results:
+    def both(there: Experiments) -> list[Result]:
+        return [there.script(path, remedy) for path in cases().values() for remedy in ("none", "guard")]
+
+    return _across((RELEASES[0], RELEASES[-1]), lab, both)
+
+
+@slow
+def attention_check(lab: Experiments) -> Results:
+    return lab.gather([lab.check_attention()])
+
+
+@slow
+def forced_drafters(lab: Experiments) -> Results:
+    return lab.bench(["none", "guard"], workload="attention", forced=True, slices=0)
+
+
+@slow
+def guarded_matrix(lab: Experiments) -> Results:
+    return lab.matrix(remedies=["none", "guard"])
+
+
+@slow
+def guarded_training(lab: Experiments) -> Results:
+    return lab.bench(["guard", {"arm": "serial", "remedy": "none", "serial": True}], steps=12, slices=2)
+
+
+@slow
+def ktok_s(lab: Experiments) -> Results:
+    """In small groups, so that each fits a short run. The guard is in every one, for the ratios."""
+    groups = [["force-compile", "lock-every-call", "processes"], STRATEGIES[:3], STRATEGIES[3:]]
+    runs = (lab.bench(["guard", *g], workload="attention", slices=6, seed=n) for n, g in enumerate(groups))
+    return lab.gather(itertools.chain.from_iterable(runs), "bench")
+
+
+@slow
+def eager_and_hunt(lab: Experiments) -> Results:
+    eager = lab.bench(["guard", "eager"], workload="attention", slices=4, seed=1)
+    hunted = hunt_with(lab, ["force-compile, limit 8", "force-compile, limit 32", "guard, limit 8"], slices=4)
+    return lab.gather([*eager, *hunted], "bench")
+
+
+@slow
+def cuda_graphs(lab: Experiments) -> Results:
+    return lab.gather(
+        (lab.run("cudagraph-tls", remedy, timeout=180) for remedy in ("none", "guard")), "matrix"
+    )
 
 
 def recording(name: str) -> Results:
     return load(shipped("data") / "results" / f"{name}.json")
 
 
-def record(names: list[str]) -> None:
+def gpu_recording(name: str) -> Results | None:
+    folders = [os.environ.get(RECORDINGS_VARIABLE), shipped("data") / "results"]
+    paths = [Path(folder, recorder.file_name(name, "cuda")) for folder in folders if folder]
+    if (path := next(filter(Path.exists, paths), None)) is None:
+        return None
+    found = load(path)
+    if not found.environment.get("gpus") or not any(result.get("device") == "cuda" for result in found):
+        raise FxlabError(f"{path} is named as a GPU's recording, but nothing in it ran on a GPU")
+    return found
+
+
+def record(
+    names: Sequence[str], folder: Path, device: str = "auto", minutes: float | None = None
+) -> list[str]:
+    """Returns the names that are still to do."""
     for name in names:
-        require_choice("experiment", name, SLOW)
-    lab = Experiments("full", "auto")
-    for name in names or SLOW:
-        print(f"recording {name}", file=sys.stderr, flush=True)
-        results = SLOW[name](lab)
-        for result in results:  # too large to ship by the thousand, and one example is a run away
-            result.pop("tracebacks", None)
-            if "workload" not in result:
-                result.pop("timeline", None)
-            elif result["workload"] == "attention":
-                result.pop("batch_ends", None)
-        results.header["command"] = f"python -m fxlab.notebook.slow {name}"
-        results.save(shipped("data") / "results" / f"{name}{'-cuda' * (lab.device == 'cuda')}.json")
+        require_choice("recording", name, SLOW)
+    return recorder.record({name: SLOW[name] for name in names or FOR_GPUS}, folder, device, minutes)
 
 
 if __name__ == "__main__":
-    record(sys.argv[1:])
+    with tempfile.TemporaryDirectory() as fresh:
+        for wanted in sys.argv[1:] or [name for name in SLOW if name not in FOR_GPUS]:
+            record([wanted], Path(fresh))
+            shutil.copytree(fresh, shipped("data") / "results", dirs_exist_ok=True)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
-from ..import_hook import after_import
+from ..guard.import_hook import after_import
 from ..outcomes import Unavailable
 
 NAME = "torch.fx._symbolic_trace"

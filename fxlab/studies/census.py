@@ -23,6 +23,12 @@ from . import shared_state
 WAIT_SECONDS = 120
 Action = Callable[[], object]
 
+_other_thread = ThreadPoolExecutor(1)
+
+
+def elsewhere(function: Callable[[], Any]) -> Any:
+    return _other_thread.submit(function).result(WAIT_SECONDS)
+
 
 def _model() -> torch.nn.Module:
     return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU())
@@ -56,15 +62,18 @@ ACTIVITIES = {"compile": _compile, "backward": _backward, "trace": _trace, "expo
 
 def perform(activity: str, every: int = 25) -> dict[str, Any]:
     """Stop at one in `every` of the functions that the activity enters, each the first time."""
-    require_choice("activity", activity, ACTIVITIES)
     set_up()
+    found = stop_and_look(activity, every)
+    return {**found, "written_back": _written_back(ACTIVITIES[activity]())}
+
+
+def stop_and_look(activity: str, every: int, prepare: Action = int, visit: Action = int) -> dict[str, Any]:
+    """The other thread calls prepare() once, and visit() at each stop."""
+    require_choice("activity", activity, ACTIVITIES)
     configure_process(Settings(), kernel_cache(torch.__version__, 1))
     ACTIVITIES[activity]()()  # what the first one sets up for good is not what we are looking for
-    act, pool = ACTIVITIES[activity](), ThreadPoolExecutor(1)
-
-    def elsewhere(function: Callable[[], Any]) -> Any:
-        return pool.submit(function).result(WAIT_SECONDS)
-
+    act = ACTIVITIES[activity]()
+    elsewhere(prepare)
     baseline = elsewhere(shared_state.Baseline)
     entered: set[object] = set()
     seen: dict[str, dict[str, Any]] = {}
@@ -79,6 +88,7 @@ def perform(activity: str, every: int = 25) -> dict[str, Any]:
             entered.add(frame.f_code)
             if len(entered) % every == 0:
                 elsewhere(look)
+                elsewhere(visit)
 
     _watching(act, stop_in_new_functions)
     if len(entered) < every:
@@ -90,11 +100,10 @@ def perform(activity: str, every: int = 25) -> dict[str, Any]:
         "attributes": baseline.size,
         "stops": len(entered) // every,
         "changed": changed,
-        "written_back": _written_back(ACTIVITIES[activity](), elsewhere),
     }
 
 
-def _written_back(act: Action, elsewhere: Callable[[Action], Any]) -> list[str]:
+def _written_back(act: Action) -> list[str]:
     """Just before the activity calls a setter, another thread changes that setting. Does its change last?"""
     settings, lost, theirs = elsewhere(shared_state.settings), set(), {}
 

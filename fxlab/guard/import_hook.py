@@ -4,18 +4,38 @@ from __future__ import annotations
 
 import importlib.util
 import sys
+import warnings
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from .edits import CannotApply, Edits
 
-def after_import(name: str, action: Callable[[], object]) -> None:
-    """Call action() now if `name` is loaded; else when it loads, before its importer carries on."""
+
+def after_import(name: str, action: Callable[[], object]) -> Callable[[], object]:
+    """Call action() now if `name` is loaded; else as it loads. Returns a function that cancels the wait."""
+    finder = _Finder(name, action)
     if name in sys.modules:
         action()
     else:
-        sys.meta_path.insert(0, _Finder(name, action))
+        sys.meta_path.insert(0, finder)
+    return lambda: finder in sys.meta_path and sys.meta_path.remove(finder)  # type: ignore[func-returns-value]
+
+
+def once_imported(edits: Edits, name: str, patch: Callable[[Edits, Any], object]) -> None:
+    """For a part of torch that is slow to import, or that starts CUDA and so spoils it for forked children."""
+    is_late = name not in sys.modules
+
+    def apply() -> None:
+        try:
+            patch(edits, sys.modules[name])
+        except (CannotApply, AttributeError) as why:
+            if not is_late:
+                raise
+            warnings.warn(f"fxlab.guard cannot patch {name}: {why}", RuntimeWarning, stacklevel=1)
+
+    edits.on_undo(after_import(name, apply))
 
 
 class _Finder:
