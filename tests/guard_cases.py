@@ -835,6 +835,20 @@ def the_users_own_anomaly_mode_works():
 
 
 @case
+def a_backward_that_fails_to_trace_still_names_its_forward():
+    class Broken(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x + 1)
+        backward = staticmethod(lambda context, gradient: 1 / 0)
+
+    broken = torch.compiler.allow_in_graph(lambda x: Broken.apply(x))
+    guard.install()
+    with warnings.catch_warnings(record=True) as caught, suppress(torch._dynamo.exc.BackendCompilerFailed):
+        warnings.simplefilter("always")
+        compiled(lambda x: broken(x.sin()))(torch.ones(1, requires_grad=True))
+    assert any(re.search("(?s)in BrokenBackward.*broken.x.sin", str(w.message)) for w in caught), caught
+
+
+@case
 def cuda_graph_state_is_each_threads_own_and_survives_its_exit():
     from torch._inductor import compile_fx, cudagraph_trees
 

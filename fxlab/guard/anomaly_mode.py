@@ -1,7 +1,7 @@
 """A compile no longer turns autograd's anomaly mode on for every thread.
 
 Under anomaly mode a warm call runs Python while it holds a parameter's lock, which can freeze the process.
-AOTAutograd wants the mode for one thing: to learn which line of the model made each autograd node. Nodes
+AOTAutograd wants the mode to learn which line of the model made each autograd node. Nodes
 are numbered in order, so noting the number whenever the line changes tells the same.
 """
 
@@ -10,6 +10,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,8 +23,10 @@ from .rewriting import rewrite
 
 
 class _Lines(threading.local):
-    # Each stack holds for the nodes that were made before its number, and since the previous one.
-    marks: list[tuple[int, list[str]]] | None = None
+    def __init__(self) -> None:
+        # Each stack holds for the nodes that were made before its number, and since the previous one.
+        self.marks: list[tuple[int, list[str]]] = []
+        self.yet_to_run: dict[int, tuple[str, list[str]]] = {}  # backward takes the highest number first
 
 
 _lines = _Lines()
@@ -47,8 +50,14 @@ def _noting_lines() -> Iterator[None]:
     _lines.marks = outer or [(torch.autograd._get_sequence_nr(), [])]
     try:
         yield
+    except Exception:
+        if _lines.yet_to_run:  # anomaly mode's other service, in its words
+            name, stack = _lines.yet_to_run[max(_lines.yet_to_run)]
+            said = f"Error detected in {name}. Traceback of forward call that caused the error:\n"
+            warnings.warn(said + "".join(stack), UserWarning, stacklevel=1)
+        raise
     finally:
-        _lines.marks = outer
+        _lines.marks, _lines.yet_to_run = outer, {}
 
 
 @contextlib.contextmanager
@@ -69,5 +78,10 @@ def _stack_of(node: Any) -> list[str]:
     if not _lines.marks:
         return []
     _mark()
-    index = bisect.bisect_right(_lines.marks, node._sequence_nr(), key=lambda mark: mark[0])
-    return _lines.marks[min(index, len(_lines.marks) - 1)][1]
+    number, yet_to_run = node._sequence_nr(), _lines.yet_to_run
+    index = bisect.bisect_right(_lines.marks, number, key=lambda mark: mark[0])
+    stack = _lines.marks[min(index, len(_lines.marks) - 1)][1]
+    if node.next_functions:
+        yet_to_run[number] = node.name(), stack
+        node.register_hook(lambda *_: yet_to_run.pop(number, None) and None)
+    return stack

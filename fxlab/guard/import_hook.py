@@ -20,11 +20,11 @@ def after_import(name: str, action: Callable[[], object]) -> Callable[[], object
         action()
     else:
         sys.meta_path.insert(0, finder)
-    return lambda: finder in sys.meta_path and sys.meta_path.remove(finder)  # type: ignore[func-returns-value]
+    return lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None
 
 
 def once_imported(edits: Edits, name: str, patch: Callable[[Edits, Any], object]) -> None:
-    """For a part of torch that is slow to import, or that starts CUDA and so spoils it for forked children."""
+    """For a part of torch that is slow to import, or whose import spoils CUDA for forked children."""
     is_late = name not in sys.modules
 
     def apply() -> None:

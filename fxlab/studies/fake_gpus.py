@@ -1,4 +1,4 @@
-"""Dynamo's real guards on a GPU's index use up the recompile limit. The tensors are fake: nothing computes."""
+"""Dynamo's real guards on a GPU's index use up the recompile limit. The tensors are fake."""
 
 from typing import Any
 
@@ -17,7 +17,12 @@ def perform(gpus: list[int], lengths: int, recompile_limit: int = 8) -> dict[str
 
     def backend(graph: Any, inputs: Any) -> Any:
         stage.graphs += 1
-        return lambda x: (ran.append(str(x.device)), graph(x))[1]
+
+        def run(x: torch.Tensor) -> Any:
+            ran.append(str(x.device))
+            return graph(x)
+
+        return run
 
     fast, calls = torch.compile(step, backend=backend, dynamic=False), []
     with FakeTensorMode():
