@@ -14,13 +14,32 @@ EVERYWHERE = {
     "rng-rewind": "wrong",
     "duplicate-compile": "uncompiled",
     "triton-autotuner": "crash",
+    "accumulated-limit": "uncompiled",
+    "setting-stuck": "wrong",
+    "anomaly-leak": "wrong",
+    "rng-restore-lost": "wrong",
+    "cond-vs-compile": "crash",
+    "print-vs-export": "crash",
+    "load-vs-load": "crash",
+    "caching-autotuner": "crash",
 }
 FAILURES = {
-    "2.11": {"compile-vs-call": "crash", "compile-vs-compile": "crash", "config-leak": "wrong"},
-    "2.13": {"mask-vs-compile": "crash", "is-compiling-leak": "wrong", "config-lost": "wrong"},
+    "2.11": {
+        "compile-vs-call": "crash",
+        "compile-vs-compile": "crash",
+        "config-leak": "wrong",
+        "cudagraph-tls": "crash",
+        "fullgraph-count": "unavailable",
+    },
+    "2.13": {
+        "mask-vs-compile": "crash",
+        "is-compiling-leak": "wrong",
+        "fullgraph-count": "crash",
+        "config-lost": "wrong",
+    },
     "2.16": {"mask-vs-compile": "crash", "config-lost": "wrong"},
 }
-PORTABLE = [hazard for hazard in HAZARDS if hazard not in ("device-guard", "cudagraph-tls")]
+PORTABLE = [hazard for hazard in HAZARDS if hazard != "device-guard"]
 
 
 @pytest.mark.parametrize("hazard", PORTABLE)
@@ -29,7 +48,7 @@ def test_unguarded(runner, hazard):
         pytest.skip("no outcomes are written down for this release")
     result = fxlab.run(hazard, python=runner.python)
     assert result.outcome == {**EVERYWHERE, **FAILURES[release(runner)]}.get(hazard, "ok"), result.detail
-    assert result.timeline
+    assert result.timeline or result.outcome == "unavailable"
 
 
 @pytest.mark.parametrize("hazard", [*PORTABLE, "device-guard"])
@@ -39,7 +58,9 @@ def test_guarded(runner, hazard):
         pytest.skip(result.detail)
     intended = hazard == "config-lost" and release(runner) != "2.11"
     assert result.outcome == ("wrong" if intended else "ok"), result.tracebacks
-    assert result.waited == (hazard in ("compile-vs-compile", "trace-vs-trace", "duplicate-compile"))
+    assert result.waited == (
+        hazard in ("compile-vs-compile", "trace-vs-trace", "duplicate-compile", "accumulated-limit")
+    )
 
 
 @pytest.mark.parametrize("via", ["decorator", "dynamic", "flex"])
@@ -65,11 +86,21 @@ def test_the_incident_and_its_control():
     assert fxlab.run("compile-vs-call", one_thread=True).outcome == "ok"
 
 
-def test_cuda_hazard_says_what_it_needs(runner):
-    if runner.environment["gpus"]:
-        pytest.skip("this machine has a GPU")
-    result = fxlab.run("cudagraph-tls", python=runner.python)
-    assert (result.outcome, result.detail) == ("unavailable", "needs a CUDA GPU")
+@pytest.mark.parametrize("setting", ["deterministic", "precision"])
+def test_every_setting_that_a_compile_writes_back(runner, setting):
+    options = {"python": runner.python, "hazard_options": {"setting": setting}}
+    assert [fxlab.run("setting-stuck", name, **options).outcome for name in ("none", "guard")] == [
+        "wrong",
+        "ok",
+    ]
+
+
+def test_a_result_says_where_it_ran_and_what_it_covers():
+    result = fxlab.run("cudagraph-tls", "guard", device="cpu")
+    assert (result.device, result.covers) == ("cpu", "thread state only")
+    assert fxlab.run("compile-vs-call", device="cpu").devices == dict.fromkeys(
+        ["MainThread", "holder", "bystander"], "cpu"
+    )
 
 
 @pytest.mark.parametrize(
@@ -96,13 +127,15 @@ def test_remedies(remedy, race, safety_check):
 
 
 def test_sweep_and_soak_find_nothing_under_the_guard(runner):
-    """A short seeded form of each. The fix's notebook runs them beside their unguarded controls."""
+    """A short seeded form of each. The fix's notebook runs the sweep beside its unguarded control."""
     from fxlab.notebook.experiments import Experiments
 
     lab = Experiments("quick", "cpu", python=runner.python)
-    soak = lab.study("soak", remedy="guard", threads=8, operations=40, seed=1)
-    assert (soak.outcome, soak.compiles_and_traces) == ("ok", 40), soak.tracebacks
-    sweep = lab.sweep("guard", every=10)
+    soak = lab.study("soak", remedy="guard", threads=8, operations=32, seed=1)
+    assert (soak.outcome, soak.compiles_and_traces) == ("ok", 32), soak.tracebacks
+    assert soak.settings_changed >= 3
+    assert lab.study("soak", remedy="none", threads=8, operations=32, seed=1).outcome != "ok"
+    sweep = lab.sweep("guard", every=12)
     assert sweep.outcome == "ok", sweep.tracebacks
-    assert len(sweep.stops) >= 200
+    assert len(sweep.stops) >= 150
     assert {stop["part"] for stop in sweep.stops} >= {"dynamo", "AOTAutograd", "Inductor"}

@@ -85,6 +85,11 @@ def test_fix(found):
         ("config_layers", "config-leak"),
         ("duplicate_compiles", "duplicate-compile"),
         ("triton_autotuner", "triton-autotuner"),
+        ("global_settings", "setting-stuck"),
+        ("anomaly_mode", "anomaly-leak"),
+        ("export_load", "load-vs-load"),
+        ("inductor_kernels", "caching-autotuner"),
+        ("cuda_graphs", "cudagraph-tls"),
     }
     assert [result.outcome for result in found("sweep-live")] == ["crash", "ok"]
 

@@ -13,13 +13,15 @@ from typing import Any
 import pandas
 from IPython.display import HTML, display
 
+from .. import plots
 from ..paths import shipped
 from ..results import Result, Results
 from . import parameters
 from .experiments import Experiments
-from .slow import SLOW, recording
+from .slow import SLOW, gpu_recording, recording
 
 PROSE_TORCH = "2.11.0"
+GPU_COLUMNS = ("arm", "device", "outcome", "survivors", "output_error", "gradient_error", "detail")
 RESULTS_VARIABLE = "FXLAB_RESULTS"  # set by `fxlab report`: where to put what a notebook keeps
 
 
@@ -47,14 +49,37 @@ class Lab(Experiments):
 
     def recorded(self, name: str) -> Results:
         results = recording(name)
+        self.on_gpu(name, say_if_absent=False)
         _note(f"{results.provenance}, by `{results.command}`.")
         return self.keep(f"recorded-{name}", results)
+
+    def on_gpu(self, name: str, title: str | None = None, say_if_absent: bool = True) -> Results | None:
+        """Show a GPU's recording of this experiment, or the command that would make one."""
+        if (results := gpu_recording(name)) is None:
+            if say_if_absent:
+                _note(
+                    f"Not recorded on a GPU. To add it: `fxlab record {name} --device cuda -o data/results`",
+                    ok=False,
+                )
+            return None
+        title = f"On a GPU: {title or name}"
+        if any(result.get("ktok_s") for result in results):
+            display(plots.throughput(results, title))
+        elif all("hazard" in result for result in results):
+            display(plots.grid(results, title, rows="torch" if name == "versions" else "remedy"))
+        else:
+            keys = [key for key in GPU_COLUMNS if any(key in result for result in results)]
+            _note(title)
+            display(table(results, *keys))
+        _note(f"{results.provenance}, by `{results.command}`.")
+        return self.keep(f"recorded-{name}-cuda", results)
 
     def slow(self, name: str) -> Results:
         """An experiment that `full` runs now, and that `quick` takes from its recording."""
         if not self.full:
             return self.recorded(name)
         results = self.keep(name, SLOW[name](self))
+        self.on_gpu(name, say_if_absent=False)
         _note(f"{results.provenance}.")
         return results
 
@@ -79,12 +104,14 @@ class Lab(Experiments):
         """Check outcomes against those known for this torch. An unknown torch is new, not failed."""
         found = [results] if isinstance(results, Result) else list(results)
         known = _expectations(self.torch)
-        new, surprises = 0, []
+        new, exempt, surprises = 0, [], []
         for result in found:
             expected = known.get((result.hazard, result.remedy))
             if expected is None:
                 new += 1
-            elif result.outcome != expected and not _up_to_the_machine(result):
+            elif result.outcome != expected and _up_to_the_machine(result):
+                exempt.append(f"{result.hazard}, {result.remedy}: {result.outcome}")
+            elif result.outcome != expected:
                 surprises.append(
                     f"{result.hazard}, {result.remedy}: not {expected} but {result.outcome}: {result.detail}"
                 )
@@ -96,7 +123,10 @@ class Lab(Experiments):
                 ok=False,
             )
         else:
-            _note(f"Checked: as expected on torch {self.torch} ({len(found)} of {len(found)}).", ok=True)
+            agreed = len(found) - len(exempt)
+            _note(f"Checked: as expected on torch {self.torch} ({agreed} of {len(found)}).", ok=bool(agreed))
+        if exempt:
+            _note(f"Not checked, because it depends on the machine: {'; '.join(exempt)}.", ok=False)
 
 
 def _expectations(torch: str) -> dict[tuple[str, str], str]:
@@ -107,11 +137,15 @@ def _expectations(torch: str) -> dict[tuple[str, str], str]:
 
 def _up_to_the_machine(result: Result) -> bool:
     """Absent hardware, or (unguarded) what a use after free happens to find."""
-    if result.hazard == "cudagraph-tls":
+    if result.hazard == "cudagraph-tls" and result.get("device") == "cuda":  # a CPU covers a part only
         return True
     if result.hazard == "device-guard" and result.remedy != "guard":
         return True
-    return result.outcome == "unavailable" and result.hazard in ("device-guard", "triton-autotuner")
+    return result.outcome == "unavailable" and result.hazard in (
+        "device-guard",
+        "triton-autotuner",
+        "caching-autotuner",
+    )
 
 
 def incident() -> dict[str, Any]:

@@ -10,6 +10,7 @@ from ..results import Results
 from .drawable import require_results
 from .style import OUTCOME_COLOURS, PALE, Plot, literal, new_plot
 
+MOST_COLUMNS = 15
 SHORT = {"uncompiled": "eager", "unavailable": "n/a"}
 MEANINGS = {
     "eager": "eager: right values, silently uncompiled",
@@ -22,6 +23,8 @@ MEANINGS = {
 def grid(results: Results, title: str = "Outcomes", rows: str = "remedy", columns: str = "hazard") -> Plot:
     """A cell for each pair of values of two keys. Of several results it shows the commonest failure."""
     require_results(results, "fxlab.matrix", rows, columns, "outcome")
+    if len({result[columns] for result in results}) > max(MOST_COLUMNS, len({r[rows] for r in results})):
+        rows, columns = columns, rows
     cells = defaultdict(list)
     for result in results:
         cells[str(result[rows]), str(result[columns])].append(result)
@@ -40,8 +43,8 @@ def grid(results: Results, title: str = "Outcomes", rows: str = "remedy", column
             f"{column} {cell[0]}" for (row, column), cell in shown.items() if row == name and cell[0] != "ok"
         ]
         alt += f"{name}: {', '.join(failed) or 'all ok'}. "
-    width = max(6.5, 2.0 + 0.6 * len(column_names))
-    plot = new_plot(title, f"{legend}\n{results.provenance}.", alt, width, 1.3 + 0.32 * len(row_names))
+    width = max(6.5, max(map(len, row_names)) / 11 + 0.6 + 0.6 * len(column_names))
+    plot = new_plot(title, f"{legend}\n{results.provenance}.", alt, width, 1.3 + 0.3 * len(row_names))
     axes = plot.subplots()
     for (row, column), (outcome, label, count_text) in shown.items():
         x, y = column_names.index(column), row_names.index(row)

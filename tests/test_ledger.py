@@ -1,0 +1,42 @@
+from collections import Counter
+
+from fxlab import guard, ledger
+from fxlab.experiment.scripts import cases
+from fxlab.hazards import HAZARDS
+from fxlab.notebook.experiments import Experiments
+from fxlab.notebook.slow import ACTIVITIES, NEEDED_FOR, RELEASES, recording
+
+
+def test_the_census_finds_nothing_that_the_ledger_lacks(runner):
+    lab = Experiments("quick", "cpu", python=runner.python)
+    censuses = lab.gather(lab.study("census", activity=activity, every=40) for activity in ACTIVITIES)
+    assert censuses.outcomes() == {"ok"}, [census.tracebacks for census in censuses]
+    assert ledger.pieces(censuses) >= {
+        "C++ anomaly",
+        "C++ default_dtype, written back",
+        "C++ cudnn",
+        "math.pow",
+    }
+    assert ledger.unexplained(censuses) == []
+
+
+def test_nor_did_it_on_any_release():
+    recorded = recording("census")
+    assert {census.torch for census in recorded.where(outcome="ok")} == set(RELEASES)
+    assert ledger.unexplained(recorded) == []
+    assert ledger.unexplained([{"changed": [{"name": "torch.new"}], "written_back": ["C++ x"]}]) == [
+        "C++ x, written back",
+        "torch.new",
+    ]
+
+
+def test_every_entry_is_backed():
+    for entry in ledger.entries():
+        if entry["state"] == "fixed":
+            assert entry["hazard"] in set(NEEDED_FOR[entry["patch"]]) & HAZARDS.keys()
+        elif entry["state"] == "open":
+            assert entry["script"] in cases() and entry["way_round"]
+        else:
+            assert entry["reason"] and entry["pieces"]
+    assert max(Counter(piece for entry in ledger.entries() for piece in entry["pieces"]).values()) == 1
+    assert list(NEEDED_FOR) == list(guard.status())
