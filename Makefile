@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: report lab test lint record setup
+.PHONY: report lab test lint record notebooks setup
 
 report: setup
 	$(BIN)/fxlab report $(ARGS)
@@ -20,6 +20,9 @@ lint: setup
 
 record: setup
 	$(BIN)/python -m fxlab.notebook.slow $(ARGS)
+
+notebooks: setup
+	$(BIN)/python -m fxlab.report.refresh $(ARGS)
 
 setup: .venv/installed
 

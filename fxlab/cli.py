@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from . import __version__
 from .errors import FxlabError
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fxlab", description="Why torch.compile breaks under threads, and a fix."
     )
+    parser.add_argument("--version", action="version", version=f"fxlab {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -96,8 +98,17 @@ def _parser() -> argparse.ArgumentParser:
         "--record", type=Path, metavar="FILE", help="implies --watch; default: fxlab-watch-PID.json"
     )
     run.add_argument("--no-guard", action="store_true")
-    run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
-    run.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, then its own arguments")
+
+    check = command("check", "run a job twice, plain and guarded, and say whether threads put it at risk")
+    check.usage = "fxlab check [--python PATH] [--seconds N] [--json] [-o DIR] (SCRIPT | -m MODULE) [ARG ...]"
+    check.add_argument("--python", metavar="PATH", help="the job's interpreter, which needs only torch")
+    check.add_argument("--seconds", type=float, metavar="N", help="end each run after this long")
+    check.add_argument("--json", action="store_true", help="print one JSON object")
+    check.add_argument("-o", "--output", type=Path, metavar="DIR", help="write DIR/check.html and check.json")
+
+    for sub in (run, check):
+        sub.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
+        sub.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, then its arguments")
     return parser
 
 
@@ -112,7 +123,7 @@ def main(argv: list[str] | None = None) -> int:
         if options.command == "exec":
             return _exec(options)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as for Ctrl-C
-        commands = (_report, _lab, _matrix, _bench, _record, _triage)
+        commands = (_report, _lab, _matrix, _bench, _record, _triage, _check)
         return next(run for run in commands if run.__name__ == f"_{options.command}")(options)
     except FxlabError as error:
         print(f"fxlab: {error}", file=sys.stderr)
@@ -133,12 +144,35 @@ def main(argv: list[str] | None = None) -> int:
         return 2
 
 
+def _program(options: argparse.Namespace) -> list[str]:
+    if words := options.program[options.program[:1] == ["--"] :]:
+        return words
+    raise FxlabError(f"{options.command} needs a script, or -m and a module")
+
+
+def _check(options: argparse.Namespace) -> int:
+    from .experiment.checks import check
+    from .live import verdicts, wording
+    from .privacy import scrub
+
+    if options.output:  # before the job has run twice for nothing
+        from .report import about_a_job
+
+        about_a_job.require_room(options.output)
+    results = check(
+        _program(options), is_module=options.is_module, python=options.python, seconds=options.seconds
+    )
+    results.header["command"] = scrub(options.typed)
+    print(results.to_json().rstrip() if options.json else wording.checked(results[0]), flush=True)
+    if options.output:
+        about_a_job.write(results, options.output)
+    return verdicts.EXIT_STATUS[results[0].verdict]
+
+
 def _exec(options: argparse.Namespace) -> int:
     from .live.launcher import launch
 
-    words = options.program[options.program[:1] == ["--"] :]
-    if not words:
-        raise FxlabError("exec needs a script, or -m and a module")
+    words = _program(options)
     record = options.record or (Path(f"fxlab-watch-{os.getpid()}.json") if options.watch else None)
     return launch(
         words[0], words[1:], is_module=options.is_module, guarded=not options.no_guard, record=record
@@ -187,6 +221,7 @@ def _bench(options: argparse.Namespace) -> int:
         "outcome",
         "ktok_s",
         "warm_up_seconds",
+        "peak_memory_mb",
         "compiles",
         "eager_calls",
         "survivors",

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 
-def describe() -> dict[str, Any]:
+def describe(ask_cuda: bool = True) -> dict[str, Any]:
+    """Asking starts CUDA, after which a forked child cannot use it."""
     import torch
 
+    gpus = gpu_count() if ask_cuda else 0
     try:
         triton = importlib.metadata.version("triton")
     except importlib.metadata.PackageNotFoundError:
@@ -22,11 +24,9 @@ def describe() -> dict[str, Any]:
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": _cpu_name(),
         "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
-        "gpus": [torch.cuda.get_device_name(index) for index in range(gpu_count())],
+        "gpus": [torch.cuda.get_device_name(index) for index in range(gpus)],
         **(
-            {"gpu_gigabytes": round(torch.cuda.get_device_properties(0).total_memory / 2**30)}
-            if gpu_count()
-            else {}
+            {"gpu_gigabytes": round(torch.cuda.get_device_properties(0).total_memory / 2**30)} if gpus else {}
         ),
     }
 

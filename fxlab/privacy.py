@@ -1,5 +1,6 @@
-"""Take home directories, install locations and the host name out of text that will be shared."""
+"""Take home directories, install locations and the host name out of data that will be shared."""
 
+import functools
 import re
 import socket
 from pathlib import Path
@@ -12,14 +13,16 @@ _LIBRARY_ROOT = re.compile(
 )
 _PACKAGE_LINK = re.compile(r"/[^\s\"'<>\x1b]*/fxlab-\w+/path/")
 _ANY_HOME = re.compile(r"(?<![\w/.])/(?:home|Users)/[^/\s\"'<>]+")
+_ANY_FOLDER = re.compile(r"(?:(?<![\w/.~<…)\]}-])|(?<=\dm))(?:/[\w.+@-]+)+(?=/[\w.+@-])")
+_BEFORE_A_HOST = r"(?i:@|//|\b(?:host(?:name)?|node|machine)\W{1,4})"
 
 
-def scrub(value: Any) -> Any:
-    """The same strings, lists and dicts, with private parts shortened."""
+def scrub(value: Any, every_path: bool = False) -> Any:
+    """The same strings, lists and dicts, with private parts shortened. `every_path` keeps only file names."""
     if isinstance(value, dict):
-        return {key: scrub(item) for key, item in value.items()}
+        return {key: scrub(item, every_path) for key, item in value.items()}
     if isinstance(value, list):
-        return [scrub(item) for item in value]
+        return [scrub(item, every_path) for item in value]
     if not isinstance(value, str):
         return value
     if "/" in value:
@@ -27,8 +30,17 @@ def scrub(value: Any) -> Any:
         if len(home := str(Path.home())) > 1:
             value = re.sub(rf"{re.escape(home)}(?![\w-])", "~", value)
         value = _ANY_HOME.sub("~", value)
+        value = _ANY_FOLDER.sub("…", value) if every_path else value
     host = socket.gethostname()
     for name in (host, host.partition(".")[0]):
         if name in value and name != "localhost":
-            value = re.sub(rf"(?<![\w-]){re.escape(name)}(?![\w-])", "HOST", value)
+            before = _BEFORE_A_HOST if _is_our_word(name) else r"(?<![\w-])"
+            value = re.sub(rf"({before}){re.escape(name)}(?![\w-])", r"\1HOST", value)
     return value
+
+
+@functools.cache
+def _is_our_word(name: str) -> bool:
+    """A host called `lab` or `guard` is hidden only where the text says that it is a host."""
+    word = re.compile(rf"(?<![\w-]){re.escape(name)}(?![\w-])")
+    return name.isdigit() or any(word.search(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py"))

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import pandas
 
 FORMAT = 1
+RESULTS_VARIABLE = "FXLAB_RESULTS"  # set by `fxlab report`: where to put what a notebook keeps
 
 
 class Result(dict[str, Any]):
@@ -39,7 +40,7 @@ class Result(dict[str, Any]):
 
     def _repr_html_(self) -> str:
         subject = " under ".join(
-            str(self[key]) for key in ("hazard", "workload", "study", "remedy") if key in self
+            str(self[key]) for key in ("hazard", "script", "workload", "study", "remedy") if key in self
         )
         parts = [
             f"<p><b>{html.escape(str(self.get('outcome', self.get('verdict'))))}</b> &middot; "

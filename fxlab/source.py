@@ -112,8 +112,12 @@ def find(name: str, file: str | None = None, folder: Folder = None) -> Listing:
 
 def own_file(file: str) -> Listing:
     """A whole file of fxlab itself."""
-    text = (PACKAGE / file).read_text(encoding="utf-8")
-    return Listing(f"fxlab/{file}", text, tuple(range(1, text.count("\n") + 1)))
+    return replace(whole(PACKAGE / file), file=f"fxlab/{file}")
+
+
+def whole(path: Path) -> Listing:
+    text = path.read_text(encoding="utf-8")
+    return Listing(f"{path.parent.name}/{path.name}", text, tuple(range(1, text.count("\n") + 1)))
 
 
 def summary_of(file: str) -> str:

@@ -11,6 +11,12 @@ LOGS = Path(__file__).parent.parent / "data" / "logs"
 EXPECTED = {
     "block_mask_beside_compile": (["thread-bug"], "mask-vs-compile"),
     "compile_after_thread_exit": (["thread-bug"] * 2, "device-guard"),
+    "compile_during_import": (["inconclusive"], None),
+    "fullgraph_warm_calls": (["thread-bug"] * 2, "fullgraph-count"),
+    "lookalike_under_pytest": (["not-a-race"], None),
+    "parallel_export_load": (["thread-bug"], "load-vs-load"),
+    "race_in_rich_80_columns": (["inconclusive"], "compile-vs-call"),
+    "race_under_pytest": (["thread-bug"], "trace-vs-call"),
     "config_patch_decorator": (["thread-bug"], "config-leak"),
     "cudagraph_tls": (["thread-bug"], "cudagraph-tls"),
     "incident_grep": (["inconclusive"] * 3, None),

@@ -1,4 +1,4 @@
-"""Each script in data/cases, plain and guarded. Plain is run too, so that one that stops racing is noticed."""
+"""Each script in data/cases, plain and guarded. Plain, so that one that stops racing is noticed."""
 
 import sys
 

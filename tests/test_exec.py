@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ import pytest
 from conftest import ROOT, fxlab, release
 
 from fxlab import load, plots, triage
+from fxlab.experiment.checks import open_record
 
 PROBE = """
     '''The docstring.'''
@@ -157,3 +159,60 @@ def test_watch_blames_nobody_for_one_threads_mistake(script, tmp_path):
     """)
     assert fxlab("exec", "--record", tmp_path / "record.json", path).returncode == 1
     assert [failure["culprit"] for failure in load(tmp_path / "record.json")[0].failures] == [None]
+
+
+CHILDREN = """
+    import multiprocessing, sys
+    def work(fail):
+        import torch, fxlab.guard
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+        print(fxlab.guard.status()["module_calls"].state, flush=True)
+        sys.exit(fail)
+    if __name__ == "__main__":
+        for method, fail in (("spawn", 0), ("fork", 3)):
+            (child := multiprocessing.get_context(method).Process(target=work, args=(fail,))).start()
+            child.join(120)
+"""
+
+
+def test_children_are_guarded_and_have_records_and_their_parent_answers_for_them(script, tmp_path):
+    script("print('own sitecustomize', flush=True)", "sitecustomize.py")
+    path = {"PYTHONPATH": f"{ROOT}{os.pathsep}{tmp_path}"}
+    done = fxlab("exec", "--record", tmp_path / "r.json", script(CHILDREN), env=path)
+    assert (done.stdout.count("applied"), done.stdout.count("own sitecustomize") >= 2) == (2, True), (
+        done.stderr
+    )
+    parent = load(tmp_path / "r.json")[0]
+    children = [load(tmp_path / name)[0] for name in parent.children]
+    assert sorted((child.remedy, child.outcome, child.spans) for child in children) == [
+        ("guard", "crash", 1),
+        ("guard", "ok", 1),
+    ]
+    assert (parent.outcome, "exited with 3" in parent.detail) == ("crash", True)
+    assert open_record(tmp_path / "r.json")[0].runs["guarded"]["spans"] == 2
+
+
+def test_a_record_claims_nothing_about_what_it_did_not_see(script, tmp_path):
+    def record(text):
+        fxlab("exec", "--record", tmp_path / "r.json", script(text))
+        return load(tmp_path / "r.json")[0]
+
+    assert ((found := record("pass")).remedy, found.outcome) == ("none", "invalid")
+    isolated = record("import subprocess, sys, torch; subprocess.run([sys.executable, '-I', '-c', 'pass'])")
+    assert (isolated.outcome, "could not reach" in isolated.detail) == ("invalid", True)
+
+
+def test_wrong_gradients_are_not_ok(tmp_path):
+    fxlab("exec", "--record", tmp_path / "r.json", ROOT / "data" / "cases" / "checkpoint_dropout_gradient.py")
+    assert load(tmp_path / "r.json")[0].failures[0]["kind"] == "checkpoint-mismatch"
+
+
+def test_sigterm_is_a_clean_stop_and_still_stops(script, tmp_path):
+    path = script("import os, signal, time, torch; os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)")
+    assert fxlab("exec", "--record", tmp_path / "r.json", path).returncode == -15
+    assert load(tmp_path / "r.json")[0].outcome == "ok"
+
+
+def test_a_command_that_is_a_module_is_suggested_with_m():
+    assert "write: -m pytest" in fxlab("exec", "pytest", "-q").stderr
+    assert fxlab("--version").stdout == f"fxlab {importlib.metadata.version('fxlab')}\n"

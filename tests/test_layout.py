@@ -41,7 +41,7 @@ def imported_by(module):
 
 def test_imports_go_only_downward_and_make_no_circle():
     graph = {module: set(imported_by(module)) for module in MODULES}
-    assert {path.parent.name for path in MODULES.values()} - {"fxlab"} <= DEPTH.keys()
+    assert {name.split(".")[1] for name in MODULES if name.count(".") > 1} <= DEPTH.keys()
     upward = []
     for module, imports in graph.items():
         for other in imports:

@@ -9,6 +9,7 @@ import os
 import random
 import subprocess
 import sys
+import textwrap
 import tracemalloc
 
 import pytest
@@ -275,4 +276,101 @@ shell.run_cell("[][0]")
         ("not-a-race", "MainThread"),
         ("thread-bug", "pool worker"),
         ("unknown", "MainThread"),
+    ]
+
+
+UNDER_PYTEST = """
+    import threading, pytest, torch
+    fast = torch.compile(lambda x: x + 1, backend="eager")
+    def call():
+        inside, leave = threading.Event(), threading.Event()
+        traced = lambda x: [inside.set(), leave.wait(30)]
+        threading.Thread(target=torch.fx.symbolic_trace, args=(traced,)).start()
+        inside.wait(30)
+        try:
+            fast(torch.ones(1))
+        finally:
+            leave.set()
+            [thread.join(30) for thread in threading.enumerate()[1:] if not thread.daemon]
+    def test_race():
+        call()
+    def test_wrapped_by_the_test():
+        try:
+            call()
+        except RuntimeError as error:
+            raise ValueError("no answer") from error
+    def test_mistake():
+        torch.fx.symbolic_trace(lambda x: fast(x))
+    def test_own():
+        assert 1 == 2
+"""
+
+
+@pytest.mark.parametrize("layout", ["auto", "long", "short", "native"])
+def test_pytests_layouts_get_the_clean_logs_verdicts(read, script, tmp_path, layout):
+    command = [sys.executable, "-m", "pytest", f"--tb={layout}", "--color=yes", script(UNDER_PYTEST)]
+    text = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=300).stdout
+    stamped = "".join(f"2026-01-02T03:04:05.6Z {line}\n" for line in text.splitlines())
+    for log in (text, stamped):
+        assert [found.verdict for found in read(log)] == ["thread-bug", "thread-bug", "not-a-race", "unknown"]
+
+
+@pytest.mark.parametrize("width", [30, 41, 60, 80])
+@pytest.mark.parametrize("form", ["{}", "│ {} │", "[rank0]: {}"])
+def test_a_wrapped_message_is_still_known(read, width, form):
+    cut = [FX_ERROR[start : start + width] for start in range(0, len(FX_ERROR), width)]
+    for pieces in (cut, textwrap.wrap(FX_ERROR, width)):
+        (found,) = read("".join(form.format(piece) + "\n" for piece in pieces))
+        assert (found.verdict, "compile-vs-call" in found.hazards) == ("inconclusive", True)
+
+
+def test_a_banner_that_looks_like_pytests_hides_nothing(read):
+    assert [found.verdict for found in read(f"______ epoch 1 ______\nloss 0.3\n{VICTIM}")] == ["thread-bug"]
+
+
+PY_SPY = """Process 7: python train.py
+Python v3.11.7 (/usr/bin/python3.11)
+
+Thread 7 (idle): "MainThread"
+    join (threading.py:1119)
+Thread 8 (active+gil): "drafter-1"
+    step (torch/_dynamo/symbolic_convert.py:1334)
+    {}
+    run (threading.py:982)
+"""
+
+
+def test_the_stacks_of_a_hang_count_only_with_a_thread_in_a_compile_or_trace(read):
+    for frame in ("_compile (torch/_dynamo/convert_frame.py:1)", "trace (torch/fx/_symbolic_trace.py:8)"):
+        (found,) = read(PY_SPY.format(frame))
+        assert (found.verdict, found.error, found.thread) == ("inconclusive", "hang", "drafter-1")
+    assert len(read(PY_SPY.format("work (train.py:3)"))) == 0
+    assert [found.error for found in read("Timeout (0:01:00)!\n" + sample("compile_during_import"))] == [
+        "hang"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("path", "function", "hazard"),
+    [
+        ("triton/runtime/autotuner.py", "prune_configs", "triton-autotuner"),
+        ("torch/_inductor/runtime/triton_heuristics.py", "autotune_to_one_config", "caching-autotuner"),
+        ("torch/_inductor/cudagraph_trees.py", "get_container", "cudagraph-tls"),
+        ("torch/utils/_config_module.py", "__enter__", "config-leak"),
+    ],
+)
+def test_any_error_in_code_with_shared_state_names_its_hazard(read, path, function, hazard):
+    (found,) = read(printed("AttributeError: new words", THREAD, (f"/env/{path}", function)))
+    assert (found.verdict, found.hazards) == ("inconclusive", (hazard,))
+
+
+def test_advice_fits_the_release_that_the_log_names(read):
+    limit = sample("lookalike_limit_really_hit")
+    old, new = (read(f"PyTorch version: 2.{minor}.0+cu128\n{limit}")[0] for minor in (11, 16))
+    assert ("initializer" in old.advice, "initializer" in new.advice) == (False, True)
+    assert all("duplicate-compile" in found.hazards and "guard" in found.advice for found in (old, new))
+    graphs = sample("cudagraph_tls")
+    assert ["2.13 and later" in read(f"torch=={v}\n{graphs}")[0].advice for v in ("2.12.1", "2.14.1")] == [
+        True,
+        False,
     ]

@@ -17,7 +17,7 @@ from log_forms import (
     single_tracebacks,
 )
 
-from fxlab.tracebacks import stream, triage
+from fxlab.tracebacks import lines, stream, triage
 
 SINGLES = single_tracebacks()
 LOOKALIKES = [name for name in SINGLES if name.startswith("lookalike")]
@@ -84,7 +84,7 @@ def test_block_boundaries_change_nothing(read, monkeypatch, block_bytes):
     assert read(log).findings == read(log.encode("utf-16")).findings == whole
     for finding in whole:
         number, _, text = finding.evidence[-1].partition(": ")
-        assert text in log.splitlines()[int(number) - 1]
+        assert text in lines.clean(log.splitlines()[int(number) - 1])[0]
 
 
 @pytest.mark.parametrize("name", EXPECTED)

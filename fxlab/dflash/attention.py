@@ -57,6 +57,8 @@ class Attention:
         self._thread.fused = False
         out = self._flex(*worker, q, k, v, block_mask=mask.blocks, enable_gqa=True)
         if not self._thread.fused:
+            if not self._eager_calls:
+                timeline.current.note("runs unfused")
             self._eager_calls.append(None)
         return out
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import platform
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,8 +13,10 @@ from ..dflash.devices import resolve
 from ..errors import FxlabError, require_choice, require_count
 from ..hazards import HAZARDS
 from ..isolation.runner import Runner, runner_for
+from ..privacy import scrub
 from ..remedies import MOMENTS, REMEDIES
 from ..results import Result, Results
+from ..tracebacks.signatures import signature_of
 from .batch import as_list, collect
 
 RemedyLike = str | Callable[[], object]
@@ -51,6 +54,16 @@ def run(
     }
     fresh = fresh or when == "before-import"
     found = runner.call("hazards.trial:perform", arguments, timeout=timeout, fresh=fresh)
+
+    def control() -> Result:
+        return runner.call(
+            "hazards.trial:perform", {**arguments, "one_thread": True}, timeout=timeout, fresh=fresh
+        )
+
+    if callable(remedy) and _is_its_own_error(remedy, found, control):
+        found.update(
+            outcome="invalid", remedy_raised=True, detail=f"the remedy itself raised: {found.detail}"
+        )
     varied = {
         "device": device,
         "when": when,
@@ -90,6 +103,22 @@ def matrix(
     trials = list(itertools.product(runners, pairs, range(repeat)))
     pending = (run(*pair, python=runner.python, device=device, timeout=timeout) for runner, pair, _ in trials)
     return collect(pending, len(trials), environments[0], "matrix", progress)
+
+
+def _is_its_own_error(remedy: Callable[[], object], found: Result, control: Callable[[], Result]) -> bool:
+    """A race's error may pass through a remedy's wrapper. Its own starts there, or needs no threads."""
+    if found.outcome != "crash" or not found.tracebacks:
+        return found.outcome == "invalid" and bool(found.tracebacks)
+    if signature_of(found.detail):
+        return False
+    code = getattr(getattr(remedy, "func", remedy), "__code__", None)
+    stacks = [
+        re.findall(r'File "(.*)", line', text.partition("from user code")[0])
+        for text in found.tracebacks.values()
+    ]
+    if code and any(files[-1:] == [scrub(code.co_filename)] for files in stacks):
+        return True
+    return control().outcome == "crash"
 
 
 def _validate(hazard: str, remedy: RemedyLike) -> None:

@@ -8,6 +8,7 @@ import random
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from .. import remedies as registry
 from ..dflash.devices import resolve
 from ..dflash.settings import PROFILES, SIZES, WORKLOADS, Settings, fitted
 from ..errors import FxlabError, require_choice, require_count
+from ..isolation import usage
 from ..isolation.jobs import ForkServer, Job
 from ..isolation.runner import Runner, runner_for
 from ..results import Result, Results
@@ -25,7 +27,8 @@ REMEDIES = (*registry.REMEDIES, "processes")
 DEFAULT_REMEDIES = ("none", "force-compile", "lock-every-call", "eager", "guard", "processes")
 EFFORT = {"quick": {"repeat": 1, "slices": 3}, "full": {"repeat": 3, "slices": 12}}
 ENTRY = "dflash.workload:perform"
-COUNTS = ("ktok_s", "compiles", "eager_calls", "survivors")
+COUNTS = ("ktok_s", "compiles", "eager_calls", "survivors", "peak_memory_mb")
+MEMORY_EVERY_SECONDS = 0.5
 
 
 def bench(
@@ -114,6 +117,21 @@ class _Arm(NamedTuple):
     settings: Settings
 
 
+class _Peak:
+    def __init__(self, job: Job, arm: _Arm) -> None:
+        self.job, self.megabytes, self._looked_at = job, 0.0, 0.0
+        self._only_starts_torchrun = arm.remedy == "processes"
+
+    def look(self) -> None:
+        if pid := self.job.read("pid"):
+            self.megabytes = max(self.megabytes, usage.memory_mb(int(pid), self._only_starts_torchrun))
+        self._looked_at = time.monotonic()
+
+    def look_now_and_then(self) -> None:
+        if time.monotonic() > self._looked_at + MEMORY_EVERY_SECONDS:
+            self.look()
+
+
 def _one_repeat(
     runner: Runner, arms: list[_Arm], index: int, timeout: float, progress: bool
 ) -> Iterator[Result]:
@@ -125,18 +143,22 @@ def _one_repeat(
                 print(f"warming up: {arm.label}", file=sys.stderr, flush=True)
             arm = arm._replace(settings=dataclasses.replace(arm.settings, seed=arm.settings.seed + index))
             job = _start(runner, server, arm, os.path.join(caches, str(number)), timeout)
+            memory = _Peak(job, arm)
+            job.while_waiting = memory.look_now_and_then
             job.wait("ready-0", announce_deaths=progress)
+            job.while_waiting = lambda: None  # a look slows the job, so none is taken in a timed slice
             if job.ended():
-                yield _result(runner, arm, job)
+                yield _result(runner, arm, job, memory)
             else:
-                waiting.append((arm, job))
+                waiting.append((arm, job, memory))
         for turn in range(max(arm.settings.slices for arm in arms)):
-            for _, job in random.Random(f"{index} {turn}").sample(waiting, len(waiting)):
+            for _, job, memory in random.Random(f"{index} {turn}").sample(waiting, len(waiting)):
                 if not job.ended():
+                    memory.look()
                     (job.folder / f"go-{turn}").touch()
                     job.wait(f"ready-{turn + 1}", announce_deaths=progress)
-        for arm, job in waiting:
-            yield _result(runner, arm, job)
+        for arm, job, memory in waiting:
+            yield _result(runner, arm, job, memory)
 
 
 def _start(runner: Runner, server: ForkServer, arm: _Arm, empty_folder: str, timeout: float) -> Job:
@@ -158,8 +180,9 @@ def _start(runner: Runner, server: ForkServer, arm: _Arm, empty_folder: str, tim
     return Job(server, ENTRY, {**arguments, "remedy": arm.remedy}, timeout)
 
 
-def _result(runner: Runner, arm: _Arm, job: Job) -> Result:
+def _result(runner: Runner, arm: _Arm, job: Job, memory: _Peak) -> Result:
     found = runner.result(job.answer(), job.seconds)
+    found["peak_memory_mb"] = round(memory.megabytes) or None
     settings = {**dataclasses.asdict(arm.settings), "lengths": list(arm.settings.lengths)}
     named = {"remedy": arm.remedy, "arm": arm.label, "tokens_per_batch": arm.settings.tokens_per_batch}
     if "OutOfMemoryError" in found.detail:  # no race, so it must not be drawn as one

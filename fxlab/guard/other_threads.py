@@ -12,8 +12,9 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 
 # Without it, one thread could turn the collector back on in the middle of another's look.
 _one_at_a_time = threading.RLock()
@@ -37,6 +38,12 @@ def top_frame(thread: threading.Thread) -> Iterator[FrameType | None]:
         finally:
             if collecting:
                 gc.enable()
+
+
+def stack_of(thread: threading.Thread) -> list[CodeType]:
+    """Innermost first."""
+    with top_frame(thread) as top:
+        return [frame.f_code for frame, _ in traceback.walk_stack(top)] if top else []
 
 
 def cpu_seconds(thread: threading.Thread) -> float | None:

@@ -89,7 +89,9 @@ def recompile(
             continue
         running = next((f.__code__ for f in live if f.__code__.co_qualname == name), None)
         tree: Any = copy.deepcopy(trees[running]) if running in trees else _parse(name, line, text)
-        if running is None or _outline(_compile(tree, name, module)) != _outline(running):
+        # A listener of `fxlab exec --watch` gives way to a patch of the same function.
+        is_watched = running and "'_watch_" in str(_outline(running))
+        if running is None or not (is_watched or _outline(_compile(tree, name, module)) == _outline(running)):
             raise CannotApply(f"{module.__name__}.{name} does not match its source; already patched?")
         edit(tree.body[0].body[0] if "." in name else tree.body[0])
         trees[new := _compile(tree, name, module)] = tree

@@ -52,6 +52,7 @@ def _run_job(folder: Path) -> NoReturn:
     try:
         os.setsid()
         die_with_parent()
+        write_atomically(folder / "pid", str(os.getpid()))
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)

@@ -106,6 +106,8 @@ class ForkServer:
 class Job:
     """A call to `module:function` of this package, running in a child of the server."""
 
+    begun = 0  # in this process
+
     def __init__(self, server: ForkServer, entry: str, arguments: dict[str, Any], timeout: float) -> None:
         self._server, self._timeout = server, timeout
         self.folder = Path(tempfile.mkdtemp(dir=server.scratch))
@@ -113,14 +115,16 @@ class Job:
         self._bytes_read = 0  # of the timeline
         self.seconds = 0.0  # spent waiting for it
         (self.folder / "job").write_bytes(pickle.dumps((entry, arguments)))
+        self.while_waiting: Callable[[], None] = lambda: None
+        Job.begun += 1
         server.send("start", self.folder)
 
     def ended(self) -> bool:
         return (self.folder / "status").exists() or not self._server.alive
 
     def succeeded(self) -> bool:
-        return self._read("status") == "0" and "outcome" not in json.loads(
-            self._read("answer") or '{"outcome": 0}'
+        return self.read("status") == "0" and "outcome" not in json.loads(
+            self.read("answer") or '{"outcome": 0}'
         )
 
     def _read_new_events(self) -> list[dict[str, Any]]:
@@ -146,6 +150,7 @@ class Job:
 
         def arrived() -> bool:
             there = (self.folder / signal_file).exists() or self.ended()
+            self.while_waiting()
             if announce_deaths:
                 self._announce_deaths()
             return there
@@ -161,7 +166,7 @@ class Job:
         self._read_new_events()
         events = self._events
         tracebacks = {event["thread"]: event.pop("traceback") for event in events if "traceback" in event}
-        status, text = self._read("status"), self._read("answer")
+        status, text = self.read("status"), self.read("answer")
         answer = json.loads(text) if status == "0" and text else self._abnormal_end(status)
         if events:
             answer["timeline"] = events
@@ -171,7 +176,7 @@ class Job:
         return scrub(answer)
 
     def _abnormal_end(self, status: str) -> dict[str, Any]:
-        stacks = self._read("stacks") or self._read("log")[-20_000:]
+        stacks = self.read("stacks") or self.read("log")[-20_000:]
         if status.isdigit() and status != "0" and "(most recent call first)" in stacks:
             detail = "it gave up waiting, and printed every thread's stack"
             return {"outcome": "hang", "detail": detail, "tracebacks": {"every thread": stacks}}
@@ -186,6 +191,6 @@ class Job:
         exited = {"exit_status": int(status)} if status.isdigit() else {}
         return {"outcome": outcome, "detail": detail, "tracebacks": {"every thread": stacks}, **exited}
 
-    def _read(self, name: str) -> str:
+    def read(self, name: str) -> str:
         path = self.folder / name
         return path.read_text(errors="replace") if path.exists() else ""

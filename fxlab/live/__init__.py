@@ -1,1 +1,1 @@
-"""`fxlab exec`: the user's own script, guarded or watched. Needs only torch and the standard library."""
+"""The user's own job: guarded, watched or checked. Needs only torch and the standard library."""

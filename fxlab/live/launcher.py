@@ -5,9 +5,11 @@ from __future__ import annotations
 import ast
 import builtins
 import importlib.machinery
+import importlib.util
 import os
 import pkgutil
 import runpy
+import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -15,30 +17,30 @@ from types import ModuleType
 
 from ..errors import FxlabError
 from ..guard.import_hook import after_import
+from .plan import Plan
+
+
+def require_script(program: str) -> None:
+    if not os.path.exists(program):
+        is_module = shutil.which(program) or (program.isidentifier() and importlib.util.find_spec(program))
+        hint = f". To run a module, write: -m {program}" if is_module else ""
+        raise FxlabError(f"cannot open {program!r}: no such file{hint}")
 
 
 def launch(program: str, arguments: list[str], *, is_module: bool, guarded: bool, record: Path | None) -> int:
-    if not is_module and not os.path.exists(program):
-        raise FxlabError(f"cannot open {program!r}: no such file")
-    watcher = None
+    if not is_module:
+        require_script(program)
+    plan = Plan(guarded, None, os.urandom(8).hex())
     if record is not None:
-        from .watcher import Watcher
+        from .record import own_file
 
-        watcher = Watcher(record, ["-m"] * is_module + [program, *arguments], guarded)
-
-    def patch_torch() -> None:
-        if guarded:
-            from .. import guard
-
-            guard.install()
-        if watcher:
-            from .probes import attach
-
-            attach(watcher)
+        plan = plan._replace(record=str(own_file(record)))
+    watcher = plan.watch(["-m"] * is_module + [program, *arguments], is_child=False)
+    plan.pass_on()
 
     def arm() -> None:
         # Torch reads environment variables as it loads, so the script must be the one to import it.
-        after_import("torch", patch_torch)
+        after_import("torch", lambda: plan.patch_torch(watcher))
 
     previous_main = sys.modules["__main__"]  # noqa: F841 - its globals must outlive this call
     main = sys.modules["__main__"] = ModuleType("__main__")
@@ -54,14 +56,14 @@ def launch(program: str, arguments: list[str], *, is_module: bool, guarded: bool
             _run_file(os.path.abspath(program), main, arm)
     except SystemExit as request:
         if watcher:
-            watcher.exit_status = request.code
+            watcher.record.exit_status = request.code
         raise
     except Exception as error:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals is globals():
             frames = frames.tb_next
         if watcher:
-            watcher.failed(error)
+            watcher.failed(error, ends_thread=True)
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         return 1
     return 0

@@ -1,180 +1,221 @@
-"""Record who compiled or traced what, and say who held the shared state when a thread fails."""
+"""Note who compiled or traced what, and say who held the shared state when something goes wrong."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
-import shlex
+import re
+import subprocess
 import sys
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from ..errors import FxlabError
 from ..outcomes import summary
-from ..results import Results
 from ..timeline import Timeline
-from . import record_path, wording
+from ..tracebacks import signatures
+from . import wording
+from .plan import BOOT, PLAN_VARIABLE, Plan
+from .record import Record
 
 MAX_EVENTS = 5000
-MAX_FAILURES = 100
+MAX_FAILURES = 100  # of each kind
 RECENT_SECONDS = 0.5  # a holder may finish between the victim's error and our hearing of it
 SAVE_EVERY_SECONDS = 1.0
+HEARD = "_fxlab_heard"
 
 
-@dataclass
+@dataclass(eq=False)
 class Span:
-    thread: str
+    thread: threading.Thread
     what: str
     within: str
     stack: traceback.StackSummary
+    line: str | None
     ended: float | None = None
+    beside: set[str] = field(default_factory=set)  # the threads that used torch meanwhile
+    held: bool = False
 
 
 class Watcher:
-    def __init__(self, path: Path, command: list[str], guarded: bool) -> None:
-        self.path, self.pid = record_path.own_file(path), os.getpid()
-        self.command = shlex.join(["fxlab", "exec", "--watch", *["--no-guard"] * (not guarded), *command])
-        self.remedy = "guard" if guarded else "none"
+    def __init__(self, plan: Plan, command: list[str], is_child: bool) -> None:
+        self._begin()
+        self.record = Record(plan, command, is_child, self._seen)
+        os.register_at_fork(after_in_child=self._begin)
+        self._listen_for_children()
+
+    def _begin(self) -> None:
         self.timeline = Timeline(limit=MAX_EVENTS)
-        self.exit_status: object = None
-        self.environment: dict[str, Any] = {}
         self.failures: list[dict[str, Any]] = []
         self.over_limit: list[str] = []
-        self._spans: dict[int, list[Span]] = {}  # by thread: those now open, outermost first
+        self.unreached: list[str] = []
+        self.counts: Counter[str] = Counter()
+        self.spans: dict[int, list[Span]] = {}  # by thread: those now open, outermost first
         self._last_ended: dict[str, Span] = {}  # by kind
-        self._explained = threading.local()
-        self._saving, self._saved_at = threading.RLock(), 0.0
-        self._write(finished=False)
-        atexit.register(self._finish)
+        self._saved_at = 0.0
+
+    def mine(self) -> list[Span]:
+        return self.spans.get(threading.get_ident(), [])
+
+    def outermost(self) -> list[Span]:
+        return [span for spans in list(self.spans.values()) for span in spans[:1]]
 
     @contextlib.contextmanager
     def span(self, kind: str, subject: str) -> Iterator[None]:
-        frames = (pair for pair in traceback.walk_stack(sys._getframe()) if not _is_ours(pair[0]))
-        stack = traceback.StackSummary.extract(frames, lookup_lines=False)
-        mine = self._spans.setdefault(threading.get_ident(), [])
+        mine = self.spans.setdefault(threading.get_ident(), [])
         within = f", during {mine[0].what}" if mine else ""
-        span = Span(threading.current_thread().name, f"{kind} {subject}", within, stack)
+        stack = own_stack()
+        span = Span(threading.current_thread(), f"{kind} {subject}", within, stack, _line(stack[::-1]))
         mine.append(span)
         self.timeline.note(span.what, "begin", **({"flag": True} if kind == "trace" else {}))
         self.save(now=len(mine) == 1 and kind == "compile")
         try:
             yield
+        except Exception as error:
+            self.passing(error)
+            raise
         finally:
             self.timeline.note(span.what, "end")
             span.ended = self.timeline.now()
             self._last_ended[kind] = span
             mine.pop()
-            self.save(now=not mine and kind == "compile")
+            if not mine:
+                del self.spans[threading.get_ident()]
+                self.counts.update(spans=1, overlaps=bool(span.beside))
+            self.save(now=not mine and (kind == "compile" or self.counts["overlaps"] == 1))
 
-    def saw_flag(self, raising: bool) -> None:
-        """A compiled function has found the FX flag set. Heard here, even a caught error counts."""
-        if any(span.what.startswith("trace") for span in self._spans.get(threading.get_ident(), [])):
-            return  # by its own trace: a mistake, but no race
-        self._explained.pending = raising
-        what = "raised the FX error" if raising else "ran a compiled function in eager mode"
-        if raising or not any(not failure["raised"] for failure in self.failures):
-            self._blame(what, self._holder("trace"), certain=True, raised=raising)
+    def is_tracing(self) -> bool:
+        return any(span.what.startswith("trace") for span in self.mine())
 
-    def failed(self, error: BaseException) -> None:
-        explained = vars(self._explained).pop("pending", False) and "symbolically trace" in str(error)
-        if not explained:
-            self._blame(f"failed with {summary(error)}", self._holder(""), certain=False, raised=True)
-        for failure in self.failures:
-            if failure["thread"] == threading.current_thread().name and "traceback" not in failure:
-                failure["traceback"] = "".join(traceback.format_exception(error))
+    def passing(self, error: BaseException) -> None:
+        """An error on its way out of torch. A known race counts here, whoever catches it later."""
+        known = self._known(error)
+        if known and HEARD not in vars(error):
+            by_flag = known in (signatures.FX_CHECK, signatures.FOREIGN_MODULE)
+            what = "raised the FX error" if known is signatures.FX_CHECK else f"raised {summary(error)}"
+            self.report("race-error", what, error, holder="trace" * by_flag, hazards=list(known.hazards))
+
+    def _known(self, error: BaseException) -> signatures.Signature | None:
+        for link in filter(None, (error, getattr(error, "inner_exception", None))):
+            codes = [frame.f_code for frame, _ in traceback.walk_tb(link.__traceback__)]
+            known = signatures.signature_of(summary(link))
+            if not known or known.verdict != "thread-bug" or not codes:
+                continue
+            if known in (signatures.FX_CHECK, signatures.FOREIGN_MODULE) and self.is_tracing():
+                vars(error)[HEARD] = False  # by its own trace: a mistake, but no race
+            elif known.raised_in(codes[-1].co_filename, codes[-1].co_name) and threading.active_count() > 1:
+                return known
+        return None
+
+    def failed(self, error: BaseException, ends_thread: bool) -> None:
+        self.passing(error)
+        self.counts.update(dead_threads=ends_thread)
+        if not vars(error).get(HEARD):
+            self.report("error", f"failed with {summary(error)}", error, holder="")
         self.save()
 
-    def hit_recompile_limit(self, function: str, limit: str) -> None:
-        if function not in self.over_limit:
-            self.over_limit.append(function)
-            self.timeline.note(f"{function} hit {limit}", "error")
-            _say(wording.over_limit(threading.current_thread().name, function, limit))
+    def report(
+        self, kind: str, what: str, error: BaseException | None = None, holder: str | None = None, **more: Any
+    ) -> None:
+        """`holder` is the kind of span to look for in other threads: "trace", "" for any, or None."""
+        stack = own_stack()[::-1]
+        if error is not None:
+            vars(error)[HEARD] = True
+            stack += traceback.extract_tb(error.__traceback__)
+        span = None if holder is None else self._holder(holder)
+        failure = {
+            "kind": kind,
+            "thread": threading.current_thread().name,
+            "what": what,
+            "line": _line(stack),
+            "raised": error is not None,
+            "culprit": span and span.thread.name,
+            "culprit_line": span and span.line,
+            "culprit_was_in": span and span.what + span.within,
+            "culprit_stack": span and "".join(span.stack.format()[::-1]),
+            "certain": bool(span and holder),
+            **more,
+        }
+        alike = [earlier for earlier in self.failures if earlier["kind"] == kind]
+        if error is None and any((f["what"], f["line"]) == (what, failure["line"]) for f in alike):
+            return
+        self.timeline.note(what, "error", ends_thread=False)  # its spans end by themselves
+        if len(alike) < MAX_FAILURES:
+            text = {"traceback": "".join(traceback.format_exception(error))} if error is not None else {}
+            self.failures.append({**failure, **text})
+            wording.say(wording.failure(failure, span.stack[::-1] if span else [], [*self.timeline.events]))
+            if len(alike) + 1 == MAX_FAILURES:
+                wording.say(f"{MAX_FAILURES} like this so far; later ones go on the timeline only")
             self.save()
 
     def _holder(self, kind: str) -> Span | None:
         """Another thread's innermost span of this kind: open now, or only just ended."""
-        me = threading.current_thread().name
-        spans = [span for spans in list(self._spans.values()) for span in spans[::-1]]
+        spans = [span for spans in list(self.spans.values()) for span in spans[::-1]]
         spans += sorted(self._last_ended.values(), key=lambda span: -(span.ended or 0))
         earliest = self.timeline.now() - RECENT_SECONDS
-        fitting = (s for s in spans if s.thread != me and s.what.startswith(kind))
+        fitting = (s for s in spans if s.thread is not threading.current_thread() and s.what.startswith(kind))
         return next((span for span in fitting if span.ended is None or span.ended > earliest), None)
 
-    def _blame(self, what: str, holder: Span | None, certain: bool, raised: bool) -> None:
-        self.timeline.note(what, "error")
-        if len(self.failures) >= MAX_FAILURES:
-            return
-        failure = {
-            "thread": threading.current_thread().name,
-            "what": what,
-            "raised": raised,
-            "culprit": holder.thread if holder else None,
-            "culprit_was_in": holder.what + holder.within if holder else None,
-            "culprit_stack": "".join(holder.stack.format()[::-1]) if holder else None,
-            "certain": certain and holder is not None,
-        }
-        self.failures.append(failure)
-        _say(wording.failure(failure, holder.stack[::-1] if holder else [], list(self.timeline.events)))
-        if len(self.failures) == MAX_FAILURES:
-            _say(f"{MAX_FAILURES} failures so far; later ones go on the timeline only")
-        self.save()
-
     def save(self, now: bool = True) -> None:
-        if now or self.timeline.now() > self._saved_at + SAVE_EVERY_SECONDS:
-            with contextlib.suppress(FxlabError):  # a full disk must not fail the run; _finish reports it
-                self._write(finished=False)
-
-    def _finish(self) -> None:
-        try:
-            if self._write(finished=True):
-                _say(f"the record is in {self.path}")
-        except FxlabError as error:
-            _say(str(error))
-
-    def _write(self, finished: bool) -> bool:
-        if os.getpid() != self.pid:
-            return False  # a forked child, such as a data loader's
-        with self._saving:
-            outcome, detail = self._outcome(finished)
-            failures = [dict(failure) for failure in self.failures]
-            result = {
-                "remedy": self.remedy,
-                "torch": self.environment.get("torch"),
-                "outcome": outcome,
-                "detail": detail,
-                "seconds": self.timeline.now(),
-                "tracebacks": {f["thread"]: f.pop("traceback") for f in failures if "traceback" in f},
-                "failures": failures,
-                "over_recompile_limit": list(self.over_limit),
-                "timeline": list(self.timeline.events),
-            }
-            header = {"kind": "watch", "command": self.command}
-            Results([result], environment=self.environment, header=header).save(self.path)
+        if now or not self.record.is_written or self.timeline.now() > self._saved_at + SAVE_EVERY_SECONDS:
+            self.record.save()
             self._saved_at = self.timeline.now()
-        return True
 
-    def _outcome(self, finished: bool) -> tuple[str, str]:
-        if crashes := [failure for failure in self.failures if failure["raised"]]:
-            return "crash", wording.headline(crashes[0])
-        if not finished:
-            return "killed", "the record ends here: the script was killed, or is still running"
-        if self.exit_status:
-            return "crash", f"the script exited with {self.exit_status!r}"
-        if self.failures or self.over_limit:
-            return "uncompiled", "some calls silently ran in eager mode"
-        return "ok", "no thread was seen to fail"
+    def _seen(self) -> dict[str, Any]:
+        failures = [dict(failure) for failure in self.failures]
+        lock = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
+        return {
+            "remedy": "guard" if type(lock).__name__ == "TurnLock" else "none",  # whoever installed it
+            "seconds": self.timeline.now(),
+            **{name: self.counts[name] for name in ("spans", "overlaps", "dead_threads")},
+            "tracebacks": {f["thread"]: f.pop("traceback") for f in failures if "traceback" in f},
+            "failures": failures,
+            "over_recompile_limit": list(self.over_limit),
+            "unreached": list(self.unreached),
+            "timeline": list(self.timeline.events),
+        }
+
+    def _listen_for_children(self) -> None:
+        start = subprocess.Popen._execute_child  # type: ignore[attr-defined]
+
+        def start_child(child: Any, command: Any, *options: Any) -> None:
+            text = " ".join(map(str, command)) if isinstance(command, list | tuple) else str(command)
+            variables = os.environ if options[5] is None else options[5]
+            python = re.match(r"\S*python[\d.]*( (-\w+ )*-\w*[EIS])?(?!\S)", text)
+            reached = PLAN_VARIABLE in variables and BOOT in str(variables.get("PYTHONPATH"))
+            is_torchs = any(wording.TORCH + "_inductor" in frame.filename for frame in own_stack()[:6])
+            if python and (python[1] or not reached) and not is_torchs and not self.mine():
+                self.unreached.append(text[:200])
+                wording.say(f"this Python runs unguarded and unwatched: {text[:200]}")
+            start(child, command, *options)
+
+        subprocess.Popen._execute_child = start_child  # type: ignore[attr-defined]
+
+
+def own_stack() -> traceback.StackSummary:
+    """Innermost first, without fxlab's frames."""
+    frames = (pair for pair in traceback.walk_stack(sys._getframe()) if not _is_ours(pair[0]))
+    return traceback.StackSummary.extract(frames, lookup_lines=False)
+
+
+def _line(stack: list[traceback.FrameSummary]) -> str | None:
+    """A pool that is handed a compiled function runs no line of the user's, so name that function's."""
+    callers = traceback.walk_stack(sys._getframe())
+    compiled = (frame.f_locals.get("fn") for frame, _ in callers if frame.f_code.co_name == "compile_wrapper")
+    codes = (getattr(getattr(function, "forward", function), "__code__", None) for function in compiled)
+    return wording.users_line(stack) or wording.users_line(
+        [
+            traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)
+            for code in codes
+            if code
+        ]
+    )
 
 
 def _is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith(("fxlab.", "contextlib"))
-
-
-def _say(text: str) -> None:
-    """One write, so that other threads cannot tear it. The mark keeps triage from reading it as a failure."""
-    sys.stderr.write("".join(f"fxlab watch: {line}\n" for line in text.splitlines()))
+    name = str(frame.f_globals.get("__name__"))
+    return name.startswith(("fxlab.", "contextlib")) or frame.f_globals.get("__package__") == "fxlab"

@@ -1,29 +1,63 @@
-"""What the watcher prints."""
+"""What the watcher and `fxlab check` print."""
 
 from __future__ import annotations
 
 import itertools
+import linecache
 import os
-from collections.abc import Sequence
+import re
+import sys
+from collections.abc import Iterator, Sequence
 from traceback import FrameSummary
 from typing import Any
 
 EVENTS_SHOWN = 16
 TORCH = f"{os.sep}torch{os.sep}"
+NO_TORCH = "torch was never imported here, so nothing was guarded or watched"
+LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib/python3\.\d+/|/fxlab/(live|guard|cli|__main__)")
 
 
-def headline(failure: dict[str, Any]) -> str:
+def say(text: str) -> None:
+    """One write, so that other threads cannot tear it. The mark keeps triage from reading it as a failure."""
+    sys.stderr.write("".join(f"fxlab watch: {line}\n" for line in text.splitlines()))
+
+
+def users_line(stack: Sequence[FrameSummary]) -> str | None:
+    """The innermost line outside libraries; or else, outside torch and Python's own."""
+    own = [frame for frame in stack if not LIBRARY.search(frame.filename)]
+    installed = [
+        f for f in stack if "-packages/" in f.filename and not re.search("/(torch|fxlab)/", f.filename)
+    ]
+    for frame in (own or installed)[-1:]:
+        code = linecache.getline(frame.filename, frame.lineno or 0).strip()
+        return f"{frame.filename.removeprefix(os.getcwd() + os.sep)}:{frame.lineno}: {code}"
+    return None
+
+
+def dumped_stacks(text: str) -> Iterator[list[FrameSummary]]:
+    for dump in text.split("(most recent call first)")[1:]:
+        frames = re.findall(r'File "(.*)", line (\d+) in (.*)', dump)
+        yield [FrameSummary(path, int(line), function) for path, line, function in reversed(frames)]
+
+
+def headline(failure: dict[str, Any], alone: bool = False) -> str:
     happened = f"{failure['thread']} {failure['what'].rstrip('.')}"
-    if failure["culprit"] is None:
+    culprit, activity = failure.get("culprit"), failure.get("culprit_was_in")
+    if failure.get("other"):
+        return f"{happened}. The other thread was {failure['other']}."
+    if alone or (culprit is None and failure["kind"] != "error"):
+        return f"{happened}."
+    if culprit is None:
         return f"{happened}. No other thread was compiling or tracing at the time."
-    culprit, activity = failure["culprit"], failure["culprit_was_in"]
     if failure["certain"]:
         return f"{happened}. The culprit is {culprit}, which held the flag in: {activity}."
     return f"{happened}. {culprit} held torch's shared state at the time, in: {activity}."
 
 
 def failure(found: dict[str, Any], stack: Sequence[FrameSummary], events: list[dict[str, Any]]) -> str:
-    lines = [headline(found)]
+    lines = [headline(found), *[f"  At {found['line']}"] * bool(found["line"])]
+    if not found["raised"] and not stack:
+        return "\n".join(lines)
     if stack:
         lines.append(f"  Stack of {found['culprit']} (most recent call last):")
     for in_torch, group in itertools.groupby(stack, lambda frame: TORCH in frame.filename):
@@ -39,8 +73,17 @@ def failure(found: dict[str, Any], stack: Sequence[FrameSummary], events: list[d
     return "\n".join(lines)
 
 
-def over_limit(thread: str, function: str, limit: str) -> str:
-    return (
-        f"{thread}: {function} has hit {limit}. Inputs that need a new graph now run in eager mode "
-        f"(or fail, under fullgraph=True). Raise torch._dynamo.config.{limit} in each thread."
-    )
+def checked(result: dict[str, Any]) -> str:
+    lines = [f"{result['verdict']}: {result['detail']}"]
+    for found in result["findings"]:
+        times = f" ({found['times']} times)" * (found["times"] > 1)
+        lines += ["", f"[{found['run']}] {headline(found)}{times}"]
+        places = ((found["thread"], found.get("line")), (found.get("culprit"), found.get("culprit_line")))
+        lines += [f"    {thread} was at {line}" for thread, line in places if line]
+    for name, run in result["runs"].items():
+        if stacks := run["tracebacks"].get("every thread"):
+            lines += ["", f"Every thread's stack, in the {name} run:", stacks]
+    if result["verdict"] == "fails-anyway":
+        failed = next(run for run in reversed(result["runs"].values()) if run["failure"])
+        lines += ["", "The end of its output:", *failed["printed"].splitlines()[-15:]]
+    return "\n".join([*lines, "", *(f"Next: {step}" for step in result["advice"])])

@@ -13,7 +13,7 @@ from typing import Any
 from .. import studies
 from ..dflash.devices import resolve
 from ..errors import require_choice
-from ..experiment import races, scripts, throughput
+from ..experiment import checks, races, scripts, throughput
 from ..isolation.runner import runner_for
 from ..results import Result, Results
 
@@ -43,15 +43,29 @@ class Experiments:
     def gather(self, results: Iterable[dict[str, Any]], kind: str = "study") -> Results:
         return Results(results, environment=self.environment, header={"kind": kind})
 
+    def _done(self, results: Any) -> Any:
+        """Every finished experiment passes through here."""
+        return results
+
+    def _whole(self, results: Results) -> Results:
+        """A notebook must not go on to draw conclusions from half an experiment."""
+        if self._done(results).header.get("interrupted"):
+            raise KeyboardInterrupt
+        return results
+
     def run(self, hazard: str, remedy: races.RemedyLike = "none", **options: Any) -> Result:
-        return races.run(hazard, remedy, python=self._runner.python, **{"device": self.device, **options})
+        options.setdefault("device", self.device)
+        return self._done(races.run(hazard, remedy, python=self._runner.python, **options))
 
     def script(self, script: str | Path, remedy: races.RemedyLike = "none", **options: Any) -> Result:
-        return scripts.run_script(script, remedy, python=self._runner.python, **options)
+        return self._done(scripts.run_script(script, remedy, python=self._runner.python, **options))
+
+    def check_job(self, script: str | Path) -> Results:
+        return self._done(checks.check([os.fspath(script)], python=self._runner.python, say=lambda _: None))
 
     def matrix(self, hazards: Any = None, remedies: Any = None, **options: Any) -> Results:
         options.setdefault("device", self.device)
-        return _whole(races.matrix(hazards, remedies, python=self._runner.python, **options))
+        return self._whole(races.matrix(hazards, remedies, python=self._runner.python, **options))
 
     def bench(
         self, arms: Iterable[str | dict[str, Any]], repeat: int = 1, timeout: float = 900, **settings: Any
@@ -59,7 +73,7 @@ class Experiments:
         """An arm is a remedy, or a dict with `remedy`, a label `arm`, and settings of its own."""
         spelt_out = [{"remedy": arm} if isinstance(arm, str) else arm for arm in arms]
         common = {"device": self.device, **settings}
-        return _whole(
+        return self._whole(
             throughput.compare(
                 spelt_out, common, self.profile, python=self._runner.python, repeat=repeat, timeout=timeout
             )
@@ -75,7 +89,7 @@ class Experiments:
             for key, value in arguments.items()
             if isinstance(value, (str, int)) and key != "cache_folder"
         }
-        return Result({"study": name.partition(":")[0], **given, **found})
+        return self._done(Result({"study": name.partition(":")[0], **given, **found}))
 
     def check_attention(self, rounds: int = 0, **sizes: Any) -> Result:
         throughput.require_compiler()
@@ -105,10 +119,3 @@ def _studies() -> list[str]:
         for path in sorted(Path(studies.__file__).parent.glob("*.py"))
         for function in re.findall(r"(?m)^def ([a-z]\w*)\([^)]*\) -> dict\[str, Any\]", path.read_text())
     ]
-
-
-def _whole(results: Results) -> Results:
-    """A notebook must not go on to draw conclusions from half an experiment."""
-    if results.header.get("interrupted"):
-        raise KeyboardInterrupt
-    return results

@@ -6,35 +6,51 @@ import html
 import json
 import os
 import re
+import sys
 from collections.abc import Iterable
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 import pandas
+from IPython import get_ipython
 from IPython.display import HTML, display
 
 from .. import plots
 from ..paths import shipped
-from ..results import Result, Results
+from ..results import RESULTS_VARIABLE, Result, Results
 from . import parameters
 from .experiments import Experiments
+from .progress import Progress
 from .slow import SLOW, gpu_recording, recording
 
 PROSE_TORCH = "2.11.0"
 GPU_COLUMNS = ("arm", "device", "outcome", "survivors", "output_error", "gradient_error", "detail")
-RESULTS_VARIABLE = "FXLAB_RESULTS"  # set by `fxlab report`: where to put what a notebook keeps
 
 
 class Lab(Experiments):
-    def __init__(self, profile: str, device: str, torch_version: str, python: str, **own: str) -> None:
+    def __init__(self, profile: str, device: str, torch_version: str, python: str, **own: str | Path) -> None:
         parameters.validate(
             {"profile": profile, "device": device, "torch_version": torch_version, "python": python, **own}
         )
+        follow_cells(self)
         super().__init__(profile, device, torch_version or None, python or None)
-        self.full = profile == "full"
+        self.full, self.finished = profile == "full", self.gather([])
+
+    def _done(self, results: Any) -> Any:
+        for result in results if isinstance(results, list) else [results]:
+            _this_cell.append(result)
+            if result.get("remedy_raised") and result.detail not in (r.detail for r in _this_cell[:-1]):
+                note(
+                    f"The remedy `{result.remedy}` raised an error of its own, so it was not tested:",
+                    ok=False,
+                )
+                print(*result.tracebacks.values(), sep="\n", file=sys.stderr)
+        return results
 
     def _repr_html_(self) -> str:
-        text = f"{self.gather([{'device': self.device}]).provenance}; profile {self.profile}."
+        text = self.gather([{"device": self.device}]).provenance
+        text += f"; profile {self.profile}; run on {date.today()}."
         if self.torch != PROSE_TORCH:
             text += f" The prose is about torch {PROSE_TORCH}; the outputs are what torch {self.torch} did."
         return f"<p><i>{html.escape(text)}</i></p>"
@@ -50,14 +66,14 @@ class Lab(Experiments):
     def recorded(self, name: str) -> Results:
         results = recording(name)
         self.on_gpu(name, say_if_absent=False)
-        _note(f"{results.provenance}, by `{results.command}`.")
+        note(f"{results.provenance}, by `{results.command}`.")
         return self.keep(f"recorded-{name}", results)
 
     def on_gpu(self, name: str, title: str | None = None, say_if_absent: bool = True) -> Results | None:
         """Show a GPU's recording of this experiment, or the command that would make one."""
         if (results := gpu_recording(name)) is None:
             if say_if_absent:
-                _note(
+                note(
                     f"Not recorded on a GPU. To add it: `fxlab record {name} --device cuda -o data/results`",
                     ok=False,
                 )
@@ -69,9 +85,9 @@ class Lab(Experiments):
             display(plots.grid(results, title, rows="torch" if name == "versions" else "remedy"))
         else:
             keys = [key for key in GPU_COLUMNS if any(key in result for result in results)]
-            _note(title)
+            note(title)
             display(table(results, *keys))
-        _note(f"{results.provenance}, by `{results.command}`.")
+        note(f"{results.provenance}, by `{results.command}`.")
         return self.keep(f"recorded-{name}-cuda", results)
 
     def slow(self, name: str) -> Results:
@@ -80,21 +96,33 @@ class Lab(Experiments):
             return self.recorded(name)
         results = self.keep(name, SLOW[name](self))
         self.on_gpu(name, say_if_absent=False)
-        _note(f"{results.provenance}.")
+        note(f"{results.provenance}.")
         return results
 
-    def check(self, text: str, holds: object) -> None:
-        """Back the prose with something that must hold on every torch."""
+    def check(self, text: str, holds: object, on: Results | None = None) -> None:
+        """Back the prose with something that must hold on every torch. `on` may be a recording."""
         if not holds:
             raise AssertionError(f"This does not hold on torch {self.torch}: {text}")
-        _note(f"Checked: {text}", ok=True)
+        if on is not None and on.recorded:
+            note(f"\N{WHITE DIAMOND} True of the recording, and not run now: {text}")
+        else:
+            note(f"Checked: {text}", ok=True)
+
+    def by_luck(self, text: str, holds: object) -> None:
+        """For prose about a run in which nothing is forced."""
+        note(
+            f"In this run, {text}."
+            if holds
+            else f"This run differs from the text: it is not so that {text}.",
+            None if holds else False,
+        )
 
     def claim(self, text: str, holds: object) -> None:
         """The same, for something that must hold on the prose's torch. On another, say whether it does."""
         if holds or self.torch == PROSE_TORCH:
             self.check(text, holds)
         else:
-            _note(f"Not so on torch {self.torch}: {text}", ok=False)
+            note(f"Not so on torch {self.torch}: {text}", ok=False)
 
     def title(self, finding: str, topic: str) -> str:
         """A plot's title states the finding on the prose's torch, and only the topic on another."""
@@ -109,7 +137,7 @@ class Lab(Experiments):
             expected = known.get((result.hazard, result.remedy))
             if expected is None:
                 new += 1
-            elif result.outcome != expected and _up_to_the_machine(result):
+            elif result.outcome not in (expected, "hang") and _up_to_the_machine(result):
                 exempt.append(f"{result.hazard}, {result.remedy}: {result.outcome}")
             elif result.outcome != expected:
                 surprises.append(
@@ -118,15 +146,42 @@ class Lab(Experiments):
         if surprises:
             raise AssertionError(f"Unexpected on torch {self.torch}:\n" + "\n".join(surprises))
         if new:
-            _note(
+            note(
                 f"New: no expectation on torch {self.torch} for {new} of these {len(found)}.",
                 ok=False,
             )
         else:
             agreed = len(found) - len(exempt)
-            _note(f"Checked: as expected on torch {self.torch} ({agreed} of {len(found)}).", ok=bool(agreed))
+            note(f"Checked: as expected on torch {self.torch} ({agreed} of {len(found)}).", ok=bool(agreed))
         if exempt:
-            _note(f"Not checked, because it depends on the machine: {'; '.join(exempt)}.", ok=False)
+            note(f"Not checked, because it depends on the machine: {'; '.join(exempt)}.", ok=False)
+
+
+_this_cell: list[Result] = []
+_labs: list[Lab | None] = []
+
+
+def follow_cells(lab: Lab | None = None) -> None:
+    """Show progress in slow cells, and after an interrupt leave what had finished in `lab.finished`."""
+
+    def ended(cell: Any) -> None:
+        if (
+            cell
+            and isinstance(cell.error_in_exec, KeyboardInterrupt)
+            and _this_cell
+            and (latest := _labs[-1])
+        ):
+            latest.finished = latest.gather(_this_cell)
+            note(
+                f"Interrupted. The {len(_this_cell)} experiments that had finished are in `lab.finished`.",
+                False,
+            )
+        _this_cell.clear()
+
+    if not _labs and (shell := get_ipython()):
+        Progress(shell)
+        shell.events.register("post_run_cell", ended)
+    _labs[:] = [lab]
 
 
 def _expectations(torch: str) -> dict[tuple[str, str], str]:
@@ -168,7 +223,7 @@ def _cell(value: object) -> str:
     return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def _note(text: str, ok: bool | None = None) -> None:
+def note(text: str, ok: bool | None = None) -> None:
     mark = {True: "&#10003; ", False: "&#9888; ", None: ""}[ok]
     parts = html.escape(text).split("`")
     body = "".join(f"<code>{part}</code>" if index % 2 else part for index, part in enumerate(parts))

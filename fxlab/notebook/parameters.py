@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import difflib
+import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -19,7 +20,7 @@ def validate(given: Mapping[str, Any]) -> None:
     require_choice("profile", given["profile"], PROFILES)
     require_choice("device", given["device"], DEVICES)
     for name, value in given.items():
-        if not isinstance(value, str):
+        if not isinstance(value, str | os.PathLike):
             hint = " (papermill turns 2.10 into 2.1; write 2.10.0, or pass it with -r)" * isinstance(
                 value, float
             )

@@ -93,6 +93,27 @@ def attention_remedies(lab: Experiments) -> Results:
 
 
 @slow
+def headline(lab: Experiments) -> Results:
+    """Every remedy through a forced recompile. Two have no compile that another thread could meet."""
+    arms: list[dict[str, Any]] = [{"remedy": r, "forced": r not in ("eager", "processes")} for r in REMEDIES]
+    like_gpus = {"remedy": "force-compile", "forced": True, "per_thread_graphs": True, "recompile_limit": 8}
+    arms.append({"arm": "force-compile, a graph per thread", **like_gpus})
+    found = lab.bench(arms, workload="attention", slices=5)
+    order = [arm.get("arm", arm["remedy"]) for arm in arms]
+    return lab.gather(
+        ({**r, "from_cold": True} for r in sorted(found, key=lambda r: order.index(r.arm))), "bench"
+    )
+
+
+@slow
+def goals(lab: Experiments) -> Results:
+    wrappers = itertools.product((("C++", True), ("default", False)), ("guard", "processes"))
+    arms = [{"arm": f"{r}, {name} wrapper", "remedy": r, "cpp_wrapper": cpp} for (name, cpp), r in wrappers]
+    lab.bench(arms[::2], slices=0)  # or the first arm would pay for every arm's C++
+    return lab.bench(arms, 3, slices=8)
+
+
+@slow
 def train_remedies(lab: Experiments) -> Results:
     return lab.bench(REMEDIES, slices=4)
 

@@ -7,12 +7,29 @@ from matplotlib.lines import Line2D
 
 from ..intervals import rate_interval
 from ..results import Results
-from .style import BLUE, GREEN, GREY, ORANGE, OUTCOME_COLOURS, PURPLE, RED, SKY, Plot, literal, new_plot, tidy
+from .style import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    OUTCOME_COLOURS,
+    PURPLE,
+    RED,
+    SKY,
+    Plot,
+    add_legend,
+    is_narrow,
+    new_plot,
+    responsive,
+    tidy,
+    wrapped,
+)
 
 TASKS = ("warm call", "module call", "block mask", "random draw")
 PART_COLOURS = {"dynamo": BLUE, "AOTAutograd": PURPLE, "FX": GREY, "Inductor": GREEN}
 
 
+@responsive
 def mask(results: Results, title: str) -> Plot:
     found = results[0]
     plot = new_plot(
@@ -25,10 +42,11 @@ def mask(results: Results, title: str) -> Plot:
     axes = plot.subplots()
     axes.imshow(found.mask, cmap=ListedColormap(["#F2F2F2", BLUE]), interpolation="nearest")
     axes.axvline(found.context - 0.5, color=ORANGE)
-    tidy(axes, xlabel="key: the context, then (right of the line) the draft", ylabel="query")
+    tidy(axes, xlabel="key: the context, then the draft", ylabel="query")
     return plot
 
 
+@responsive
 def crash_rates(results: Results, title: str) -> Plot:
     """k of n for each arm, with a 95% interval."""
     arms = list(dict.fromkeys(result.arm for result in results))
@@ -44,21 +62,22 @@ def crash_rates(results: Results, title: str) -> Plot:
         others = "".join(
             f", {outcomes.count(o)} {o}" for o in dict.fromkeys(outcomes) if o not in ("ok", "crash")
         )
-        axes.text(1.05, row, f"{crashes} of {runs}{others}", va="center", fontsize=9)
+        axes.text(1.05, row, wrapped(f"{crashes} of {runs}{others}"), va="center", fontsize=8.5)
         plot.alt += f" {arm}: {crashes} of {runs} crashed{others}."
-    axes.set_yticks(range(len(arms)), map(literal, arms))
-    axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0", "25%", "50%", "75%", "100%"])
-    tidy(axes, xlim=(-0.03, 1.03), ylim=(len(arms) - 0.5, -0.5), xlabel="runs in which a thread died")
+    axes.set_yticks(range(len(arms)), map(wrapped, arms))
+    axes.set_xticks([0, 0.5, 1], ["0", "50%", "100%"])
+    tidy(axes, xlim=(-0.03, 1.03), ylim=(len(arms) - 0.5, -0.5), xlabel="runs with a death")
     return plot
 
 
+@responsive
 def sweep(results: Results, title: str) -> Plot:
     """A panel for each remedy, and a column for each function in which the compile was parked."""
     alt = " ".join(
         f"{result.remedy}: {result.outcome} over {len(result.stops)} stops. {result.detail}."
         for result in results
     )
-    plot = new_plot(title, f"{results.provenance}.", alt, 9, 0.5 + 1.7 * len(results))
+    plot = new_plot(title, f"{results.provenance}.", alt, 9, 0.5 + 0.6 * is_narrow() + 1.7 * len(results))
     panels = plot.subplots(len(results), squeeze=False)[:, 0]
     seen = {}
     for axes, result in zip(panels, results, strict=True):
@@ -71,11 +90,11 @@ def sweep(results: Results, title: str) -> Plot:
         axes.set_yticks([-0.7, *range(len(TASKS))], ["parked in", *TASKS])
         axes.set_title(f"{result.remedy}: {len(result.stops)} stops", loc="left", fontsize=9.5)
         tidy(axes, xlim=(-0.5, len(result.stops)), ylim=(len(TASKS) - 0.5, -1))
-    panels[-1].set_xlabel("functions, in the order that the compile first enters them")
+    panels[-1].set_xlabel("functions, in order of first entry")
     keys = {**PART_COLOURS, **seen}
     handles = [
         Line2D([], [], color=colour, linewidth=3 if name in PART_COLOURS else 9)
         for name, colour in keys.items()
     ]
-    plot.legend(handles, list(keys), loc="outside right center", fontsize=8, frameon=False)
+    add_legend(handles, list(keys), panels[0])
     return plot

@@ -1,103 +1,84 @@
-"""A timeline: a lane for each thread, with the FX flag beneath."""
+"""A timeline: a lane for each thread, and a row for each event, so that no label can cover another."""
 
 from __future__ import annotations
 
+import itertools
 import textwrap
-from typing import Any
-
-from matplotlib.axes import Axes
 
 from ..errors import FxlabError
 from ..results import Result, Results
-from .style import BLUE, GREY, ORANGE, RED, SKY, Plot, literal, new_plot, tidy
+from .style import GREY, ORANGE, PALE, RED, SKY, Plot, is_narrow, literal, new_plot, responsive
 
-MOST_EVENTS = 16
+MOST_EVENTS, MOST_THREADS = 18, 6
+LINE_INCHES, LANE_INCHES, MARGIN_INCHES, CHARACTERS_PER_INCH = 0.155, 0.24, 1.0, 15
 
 
+@responsive
 def timeline(result: Result | Results, title: str | None = None) -> Plot:
     """Events are evenly spaced, since a race is about order. A long record is cut round its first error."""
     one = result[0] if isinstance(result, Results) and result else result
-    everything = one.get("timeline") if isinstance(one, dict) else None
-    if not everything or not isinstance(one, dict):
+    if not isinstance(one, dict) or not one.get("timeline"):
         raise FxlabError("this result has no timeline to draw")
+    everything = sorted(one["timeline"], key=lambda event: event["t"])
     source = result.provenance if isinstance(result, Results) else f"On torch {one.get('torch')}"
-    first_error = next((index for index, event in enumerate(everything) if event["kind"] == "error"), 0)
-    start = max(0, min(first_error - MOST_EVENTS * 2 // 3, len(everything) - MOST_EVENTS))
+    focus = next((n for kind in ("error", "mark") for n, e in enumerate(everything) if e["kind"] == kind), 0)
+    start = max(0, min(focus - MOST_EVENTS // 2, len(everything) - MOST_EVENTS))
     events = everything[start : start + MOST_EVENTS]
-    threads = sorted({event["thread"] for event in events}, key=lambda name: (name != "holder", name))
+    while len({event["thread"] for event in events}) > MOST_THREADS:
+        start += (drop_first := focus - start > len(events) // 2)
+        events = events[1:] if drop_first else events[:-1]
     if len(events) < len(everything):
         source = f"Events {start + 1} to {start + len(events)} of {len(everything)}. {source}"
-    alt = " ".join(f"{e['thread']}: {e['what'][:60]}." for e in events if e["kind"] != "end")
-    width = 8.0 if len(events) < 14 else 10.0
+    threads = list(dict.fromkeys(event["thread"] for event in events))
+    width, text_at = 3.9 if is_narrow() else 7.5, LANE_INCHES * (len(threads) + 0.2)
+    room = int((width - MARGIN_INCHES - text_at) * CHARACTERS_PER_INCH)
+    labels = [
+        textwrap.wrap(f"{e['thread']}: {'end of ' * (e['kind'] == 'end')}{e['what']}", room, max_lines=5)
+        for e in events
+    ]
+    tops = [0.0, *itertools.accumulate(len(label) + 0.5 for label in labels)]
     plot = new_plot(
-        title or f"{one['outcome']}: {one['detail']}", f"{source}.", alt, width, 1.4 + 0.95 * len(threads)
+        title or f"{one['outcome']}: {one['detail']}",
+        f"A line for each thread; time runs down. Orange: in a trace, or parked. Grey row: that thread saw "
+        f"the FX flag set.\n{source}.",
+        " ".join(f"{e['thread']}: {e['what'][:60]}." for e in events if e["kind"] != "end"),
+        width,
+        0.4 + LINE_INCHES * tops[-1],
     )
-    lanes, flag = plot.subplots(2, sharex=True, height_ratios=[1.6 * len(threads), 1])
-    for row, thread in enumerate(threads):
-        # Earlier events are drawn off to the left, so that a span that is still open shows as open.
-        own = [
-            (x - start, e) for x, e in enumerate(everything[: start + len(events)]) if e["thread"] == thread
-        ]
-        _draw_lane(lanes, row, own, len(events), width * 12 / len(events))
-    lanes.set_yticks(range(len(threads)), map(literal, threads))
-    tidy(lanes, ylim=(len(threads) - 0.35, -0.5), xlim=(-0.5, len(events) - 0.3))
-    seen = [int(event["flag"]) for event in events]
-    flag.step(range(len(events)), seen, where="post", color=BLUE, marker="o", markersize=4)
-    flag.set_yticks([0, 1], ["flag False", "flag True"])
-    stride = 1 + len(events) // 15
-    flag.set_xticks(range(0, len(events), stride), [f"{event['t'] * 1000:.0f}" for event in events[::stride]])
-    tidy(
-        flag,
-        ylim=(-0.4, 1.4),
-        xlabel="events in order, with their time in ms; the flag as that event's thread saw it",
-    )
-    return plot
-
-
-def _draw_lane(
-    axes: Axes, row: int, events: list[tuple[int, dict[str, Any]]], end: int, characters: float
-) -> None:
-    open_spans: list[tuple[float, str]] = []
-
-    def close(x: float) -> None:
-        begin, what = open_spans.pop()
-        if x < 0:
-            return
-        begin = max(begin, -0.5)
-        depth, inner = min(len(open_spans), 1), what.startswith(("parked", "trace "))
-        top = row - 0.4 + 0.27 * depth
-        axes.barh(
-            top, x - begin, 0.26, begin, align="edge", color=ORANGE if inner else SKY, edgecolor="white"
+    axes = plot.subplots()
+    for lane, thread in enumerate(threads):
+        x, spans = LANE_INCHES * (lane + 0.5), []
+        axes.axvline(x, color="#BBBBBB", linewidth=0.8, zorder=1)
+        # Earlier events count too, so that a span that is still open shows as open.
+        for row, event in enumerate(everything[: start + len(events)], -start):
+            if event["thread"] == thread and event["kind"] == "begin":
+                spans.append(event["what"])
+            elif event["thread"] == thread and (
+                event["kind"] == "end" or event.get("ends_thread", True) * (event["kind"] == "error")
+            ):
+                del spans[-1 if event["kind"] == "end" else 0 :]
+            for depth, what in enumerate(spans if row >= -1 else []):
+                inner = what.startswith(("parked", "trace "))
+                ends = [tops[row] + 0.75 if row >= 0 else 0, min(tops[row + 1] + 0.75, tops[-1])]
+                axes.plot(
+                    [x, x],
+                    ends,
+                    color=ORANGE if inner else SKY,
+                    linewidth=7 if depth else 12,
+                    solid_capstyle="butt",
+                )
+    for event, label, top, bottom in zip(events, labels, tops, tops[1:], strict=False):
+        failed, x = event["kind"] == "error", LANE_INCHES * (threads.index(event["thread"]) + 0.5)
+        ink = RED if failed else GREY if event["kind"] == "end" else "black"
+        if event["flag"]:
+            axes.axhspan(top, bottom, color=PALE, alpha=0.7, linewidth=0, zorder=0)
+        axes.plot(
+            x, top + 0.75, "X" if failed else "o", color=ink, markersize=10 if failed else 3.5, zorder=5
         )
-        if len(open_spans) < 2:
-            room = max(int((x - begin) * characters), 2)
-            label = what if len(what) <= room else f"{what[: room - 1]}…"
-            axes.text(begin + 0.04, top + 0.14, literal(label), va="center", fontsize=8.5)
-
-    # An error's text hugs its own lane, unless the labels of marks are in the way.
-    error_drop = 0.44 if any(event["kind"] == "mark" for _, event in events) else 0.14
-    axes.axhline(row, color="#DDDDDD", linewidth=0.8, zorder=0)
-    for x, event in events:
-        if event["kind"] == "begin":
-            open_spans.append((x, event["what"]))
-        elif event["kind"] == "end":
-            if open_spans:
-                close(x)
-        else:
-            failed = event["kind"] == "error"
-            while failed and open_spans:
-                close(x)
-            if x < 0:
-                continue
-            axes.plot(
-                x, row, "X" if failed else "o", color=RED if failed else GREY, markersize=11 if failed else 5
-            )
-            side = "right" if x > end * 0.65 else "left" if x < end * 0.35 else "center"
-            if failed:
-                text = textwrap.shorten(event["what"], 90, placeholder=" …")
-                axes.text(x, row + error_drop, literal(text), ha=side, va="top", fontsize=8.5, color=RED)
-            else:
-                text = textwrap.fill(event["what"], max(int(characters), 12), max_lines=2, placeholder=" …")
-                axes.text(x, row + 0.1, literal(text), ha="center", va="top", fontsize=8)
-    while open_spans:
-        close(end - 0.5)
+        text = literal("\n".join(label))
+        axes.text(text_at, top + 0.3, text, va="top", fontsize=8.5, color=ink).set_in_layout(False)
+    axes.set(xlim=(0, width - MARGIN_INCHES + 0.25), ylim=(tops[-1], 0), xticks=[])
+    axes.set_yticks([top + 0.75 for top in tops[:-1]], [f"{event['t']:.3f} s" for event in events])
+    axes.tick_params(length=0, labelsize=8, labelcolor=GREY)
+    axes.spines[:].set_visible(False)
+    return plot

@@ -11,7 +11,25 @@ import numpy
 from ..intervals import speed_ratio
 from ..results import Result, Results
 from .drawable import require_results
-from .style import BLUE, GREEN, GREY, ORANGE, PALE, PURPLE, RED, SKY, YELLOW, Plot, literal, new_plot, tidy
+from .style import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PALE,
+    PURPLE,
+    RED,
+    SKY,
+    YELLOW,
+    Plot,
+    add_legend,
+    is_narrow,
+    literal,
+    new_plot,
+    responsive,
+    tidy,
+    wrapped,
+)
 
 THREAD_STYLES = ((BLUE, "-"), (ORANGE, "--"), (GREEN, ":"), (PURPLE, "-."))
 
@@ -30,6 +48,7 @@ def _span(results: Results, key: str) -> str:
     return "-" if not values else str(values[0]) if len(values) == 1 else f"{values[0]}-{values[-1]}"
 
 
+@responsive
 def throughput(results: Results, title: str = "Steady-state throughput") -> Plot:
     """A bar for each arm's median, and a dot for each timed slice. A failed run has no bar, and says why."""
     require_results(results, "fxlab.bench", "workload", "remedy", "outcome", "ktok_s")
@@ -43,7 +62,9 @@ def throughput(results: Results, title: str = "Steady-state throughput") -> Plot
     if baseline:
         source += f" Ratio: against '{baseline}' in the same turns, which offsets the machine's drift."
     source += f"\nWorkload: {results[0].workload}. {results.provenance}."
-    plot = new_plot(title, source, "", 9, 1.0 + 0.34 * len(arms))
+    headings = ["Ktok/s", "ratio", "graphs", "eager\ncalls", "alive"][: 2 if is_narrow() else None]
+    lines = max(wrapped(name).count("\n") + 1 for name in arms)
+    plot = new_plot(title, source, "", 9, 1.0 + max(0.34, 0.17 * lines) * len(arms))
     axes, numbers = plot.subplots(1, 2, sharey=True, width_ratios=[3, 2])
     top = max(slices(results), default=1.0)
     for row, (name, runs) in enumerate(arms.items()):
@@ -53,13 +74,13 @@ def throughput(results: Results, title: str = "Steady-state throughput") -> Plot
         ratio = speed_ratio(results, name, baseline) if baseline else None
         cells = [median, f"{ratio.median:.2f}" if ratio and ratio.pairs else "-"]
         cells += [_span(runs, count) for count in ("compiles", "eager_calls", "survivors")]
-        for column, cell in enumerate(cells):
+        for column, cell in enumerate(cells[: len(headings)]):
             numbers.text(column, row, cell, ha="center", va="center", fontsize=9)
         plot.alt += f" {name}: {f'{median} Ktok/s' if rates else 'no figure'} {failed}."
-    axes.set_yticks(range(len(arms)), map(literal, arms))
-    tidy(axes, xlim=(0, top * 1.04), ylim=(len(arms) - 0.5, -0.5), xlabel="Ktok/s in steady state")
-    numbers.set_xticks(range(5), ["Ktok/s", "ratio", "graphs", "eager\ncalls", "alive"])
-    numbers.set_xlim(-0.5, 4.5)
+    axes.set_yticks(range(len(arms)), map(wrapped, arms))
+    tidy(axes, xlim=(0, top * 1.04), ylim=(len(arms) - 0.5, -0.5), xlabel="steady Ktok/s")
+    numbers.set_xticks(range(len(headings)), headings)
+    numbers.set_xlim(-0.5, len(headings) - 0.5)
     numbers.tick_params(length=0, labelsize=8.5, labeltop=True, labelbottom=False, labelcolor=GREY)
     numbers.spines[:].set_visible(False)
     return plot
@@ -76,17 +97,18 @@ def _draw_bar(axes: Any, row: int, runs: Results, rates: list[float], top: float
     if failed:
         marker, ink = ("_", GREY) if failures.keys() <= {"unavailable", "invalid"} else ("X", RED)
         axes.plot(top * 0.03, row, marker, color=ink, markersize=9)
-        axes.text(top * 0.07, row, failed, va="center", color=ink, fontsize=9)
+        axes.text(top * 0.1, row, wrapped(failed), va="center", color=ink, fontsize=8.5)
     return failed
 
 
+@responsive
 def reported(figures: list[dict[str, Any]], title: str) -> Plot:
     """The incident's figures, kept off our axes: other hardware, and perhaps another kind of token."""
     alt = " ".join(f"{figure['label']}: {figure['ktok_s']} Ktok/s." for figure in figures)
     plot = new_plot(title, "Reported by the incident, on eight GPUs. Not measured by fxlab.", alt, 8.6, 1.4)
     axes = plot.subplots()
     bars = axes.barh(
-        [f["label"] for f in figures],
+        [wrapped(f["label"]) for f in figures],
         [f["ktok_s"] for f in figures],
         0.6,
         fill=False,
@@ -94,10 +116,11 @@ def reported(figures: list[dict[str, Any]], title: str) -> Plot:
         edgecolor=GREY,
     )
     axes.bar_label(bars, [f"{f['ktok_s']:g}{'+' * f['at_least']}" for f in figures], padding=4, fontsize=9)
-    tidy(axes, xlabel="Ktok/s, as reported", xlim=(0, 1.13 * max(figure["ktok_s"] for figure in figures)))
+    tidy(axes, xlabel="Ktok/s, as reported", xlim=(0, 1.2 * max(figure["ktok_s"] for figure in figures)))
     return plot
 
 
+@responsive
 def over_time(results: Results, title: str) -> Plot:
     """A panel for each run: each drafter's rate, batch by batch, with compiles and deaths."""
     alt = " ".join(
@@ -112,13 +135,7 @@ def over_time(results: Results, title: str) -> Plot:
     handles = {
         line.get_label(): line for axes in panels for line in axes.lines if line.get_label().startswith("d")
     }
-    plot.legend(
-        [handles[name] for name in sorted(handles)],
-        sorted(handles),
-        loc="outside right center",
-        fontsize=8,
-        frameon=False,
-    )
+    add_legend([handles[name] for name in sorted(handles)], sorted(handles), panels[0])
     return plot
 
 
@@ -143,6 +160,7 @@ def _draw_run(axes: Any, result: Result) -> None:
     tidy(axes, ylabel="Ktok/s")
 
 
+@responsive
 def scaling(results: Results, title: str) -> Plot:
     plot = new_plot(
         title, f"Medians, with the middle half of the slices. {results.provenance}.", "", 6.5, 3.0
@@ -169,6 +187,7 @@ def scaling(results: Results, title: str) -> Plot:
     return plot
 
 
+@responsive
 def losses(results: Results, title: str) -> Plot:
     plot = new_plot(title, f"Mean over the drafters. {results.provenance}.", "", 6.5, 2.8)
     axes = plot.subplots()

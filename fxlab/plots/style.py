@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import base64
+import contextvars
+import functools
 import html
 import io
+import os
 import textwrap
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from ..results import RESULTS_VARIABLE
 
 # Okabe and Ito's palette.
 BLUE, SKY, GREEN, YELLOW, ORANGE, RED, PURPLE = (
@@ -31,23 +37,61 @@ OUTCOME_COLOURS = {
     "hang": PURPLE,
     "killed": "#3B1F0B",
     "invalid": PALE,
+    "bug": "#000000",
     "unavailable": "#FFFFFF",
 }
-CHARACTERS_PER_INCH = 10.5
+CHARACTERS_PER_INCH = 9.8
+# At a phone's 358 px, 8 pt type is then just over 10 px.
+NARROW_INCHES = 3.9
+_narrow = contextvars.ContextVar("narrow", default=False)
+is_narrow = _narrow.get
+Arguments = ParamSpec("Arguments")
 
 
 class Plot(Figure):
     """Shows itself as an <img> with alt text, which survives export to HTML."""
 
     alt = ""
+    for_a_phone: Callable[[], Plot] | None = None
 
     def _repr_html_(self) -> str:
+        size = f'width="{round(self.get_figwidth() * 96)}" style="max-width:100%;height:auto"'
+        image = f'<img src="{self._as_url(130)}" alt="{html.escape(self.alt)}" {size}>'
+        if not (self.for_a_phone and RESULTS_VARIABLE in os.environ):  # only a report's pages go to phones
+            return image
+        narrow = f'srcset="{self.for_a_phone()._as_url(200)}" width="{round(NARROW_INCHES * 110)}"'
+        return f'<picture><source media="(max-width: 860px)" {narrow}>{image}</picture>'
+
+    def _as_url(self, dpi: int) -> str:
         png = io.BytesIO()
-        self.savefig(png, format="png", dpi=130, metadata={"Software": None})
-        source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
-        width = round(self.get_figwidth() * 96)
-        size = f'width="{width}" style="max-width:100%;height:auto"'
-        return f'<img src="{source}" alt="{html.escape(self.alt)}" {size}>'
+        self.savefig(png, format="png", dpi=dpi, metadata={"Software": None})
+        return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+
+
+def responsive(draw: Callable[Arguments, Plot]) -> Callable[Arguments, Plot]:
+    """The plot can be drawn again, narrow. Shrunk to fit a phone, its labels could not be read."""
+
+    @functools.wraps(draw)
+    def draw_wide(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Plot:
+        plot, phone = draw(*args, **kwargs), contextvars.copy_context()
+        phone.run(_narrow.set, True)
+        plot.for_a_phone = lambda: phone.run(draw, *args, **kwargs)
+        return plot
+
+    return draw_wide
+
+
+def wrapped(label: str) -> str:
+    return literal(textwrap.fill(label, 18) if is_narrow() else label)
+
+
+def add_legend(handles: list[Any], names: list[str], axes: Axes) -> None:
+    place = (
+        {"bbox_to_anchor": (1, 1.12), "loc": "lower right", "ncols": 3}
+        if is_narrow()
+        else {"bbox_to_anchor": (1, 1), "loc": "upper left"}
+    )
+    axes.legend(handles, names, fontsize=8, frameon=False, handlelength=1.5, columnspacing=0.8, **place)
 
 
 def literal(text: str) -> str:
@@ -57,6 +101,7 @@ def literal(text: str) -> str:
 
 def new_plot(title: str, source: str, alt: str, width: float = 8.0, height: float = 4.0) -> Plot:
     """`height` is for the axes; room is added for the title, which states the finding, and the source."""
+    width = NARROW_INCHES if is_narrow() else width
     heading = textwrap.wrap(title, int(width * CHARACTERS_PER_INCH))
     footing = [line for part in source.split("\n") for line in textwrap.wrap(part, int(width * 16))]
     plot = Plot(figsize=(width, height + 0.24 * len(heading) + 0.15 * len(footing)), layout="constrained")

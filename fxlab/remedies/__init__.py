@@ -72,7 +72,7 @@ class Remedy:
             self._patch(**self._options)
         except Outcome:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise Invalid(f"the remedy did not take: {summary(error)}") from error
 
 

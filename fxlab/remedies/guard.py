@@ -1,4 +1,7 @@
-"""fxlab.guard; or only some of its patches, to see what each one is for."""
+"""The one-line fix, fxlab.guard.
+
+Some of its patches can be left out, to see what each one is for.
+"""
 
 from collections.abc import Sequence
 

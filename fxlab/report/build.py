@@ -13,13 +13,13 @@ from ..dflash.devices import resolve
 from ..errors import FxlabError
 from ..experiment.throughput import require_compiler
 from ..isolation.runner import runner_for
-from ..notebook.lab import RESULTS_VARIABLE
 from ..privacy import scrub
-from ..results import Results, load
+from ..results import RESULTS_VARIABLE
 from .jupyter import find_notebooks, use_own_kernel
 from .pages import render
-from .publish import publish, refuse_to_overwrite
+from .publish import earlier_report, pageless, publish, refuse_to_overwrite
 from .schedule import run_all, untimed
+from .sharing import share_results
 
 
 def build(names: list[str], folder: Path, parameters: dict[str, str], single_file: bool, command: str) -> int:
@@ -44,14 +44,24 @@ def build(names: list[str], folder: Path, parameters: dict[str, str], single_fil
         results.mkdir()
         os.environ[RESULTS_VARIABLE] = str(results)
         executed = run_all(notebooks, untimed(notebooks, parameters["profile"], device), parameters, staging)
-        _share(results, command)
-        about = {"environment": environment, "command": command, "day": datetime.now(UTC).date().isoformat()}
-        for name, text in render(executed, results, about, single_file).items():
+        kept = earlier_report(folder, results) if names else []  # naming notebooks renews only those
+        legacy = [name for name in pageless(folder) if names and name not in pages]
+        share_results(results, command)
+        shown = list({page.name: page for page in kept + executed}.values())
+        shown.sort(key=lambda page: page.name if kept else "")
+        day = datetime.now(UTC).date().isoformat()
+        about = {"environment": environment, "command": scrub(command, every_path=True), "day": day}
+        about.update(older=[page.name for page in shown if page not in executed], legacy=legacy)
+        for name, text in render(shown, results, about, single_file).items():
             (staging / name).write_text(text, encoding="utf-8")
+        contents = {
+            "pages": [vars(page) for page in shown],
+            "results": {path.name: path.read_text("utf-8") for path in results.glob("*.json")},
+        }
         if single_file:
             shutil.rmtree(results)
         try:
-            publish(staging, folder)
+            publish(staging, folder, contents, tidy=not legacy)
         except FxlabError as error:
             keep_staging = True
             raise FxlabError(f"{error}. The new report is in {staging}") from error
@@ -64,13 +74,3 @@ def build(names: list[str], folder: Path, parameters: dict[str, str], single_fil
         file=sys.stderr,
     )
     return 1 if failed else 0
-
-
-def _share(folder: Path, command: str) -> None:
-    """Rewrite what the notebooks kept without private paths, as JSON and as CSV."""
-    for path in folder.glob("*.json"):
-        kept = load(path)
-        header = kept.header if kept.header.get("recorded") else {**kept.header, "command": command}
-        shared = Results(scrub(list(kept)), environment=kept.environment, header=scrub(header))
-        shared.save(path)
-        path.with_suffix(".csv").write_text(shared.to_csv(), encoding="utf-8", newline="")

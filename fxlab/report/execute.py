@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import tempfile
 import time
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ import papermill
 from traitlets.config import Config
 
 from ..outcomes import summary
+from ..privacy import scrub
+from .sharing import share_notebook
 
 CELL_SECONDS = 4 * 3600
 
@@ -35,7 +38,8 @@ class Executed:
         return self._opening()[1]
 
     def _opening(self) -> tuple[str, str]:
-        text = next((cell.source for cell in self.notebook.cells if cell.source.startswith("# ")), "")
+        prose = (cell.source for cell in self.notebook.cells if cell.cell_type == "markdown")
+        text = next((match[0] for source in prose if (match := re.search(r"(?ms)^# .*", source))), "")
         heading, _, rest = text.partition("\n")
         return heading, rest.strip().partition("\n\n")[0]
 
@@ -69,7 +73,8 @@ def execute(path: Path, parameters: dict[str, str], folder: Path, progress_bar: 
     ]
     if error is None:
         error = _unfinished(notebook)
-    return Executed(path.stem, notebook, error, time.monotonic() - start)
+    share_notebook(notebook)
+    return Executed(path.stem, notebook, scrub(error, every_path=True), time.monotonic() - start)
 
 
 def _unfinished(notebook: Any) -> str | None:

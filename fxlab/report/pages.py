@@ -14,12 +14,15 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
-from .. import plots
-from ..notebook.slow import CONTENDERS, recording
-from ..privacy import scrub
+from .. import plots, source
+from ..intervals import speed_ratio
+from ..notebook.slow import recording
+from ..plots.cold_start import tokens_done
+from ..remedies import REMEDIES, module_name
 from ..results import Results, load
 from .execute import Executed
 
+GENERATOR = '<meta name="generator" content="fxlab">'
 _NOTEBOOK_LINK = re.compile(r'<a href="([\w-]+)\.ipynb(?:#[^"]*)?">(.*?)</a>', re.S)
 _HEADING_ANCHOR = re.compile(r'(<h\d) id="[^"]*"|<a class="anchor-link".*?</a>')
 
@@ -41,54 +44,55 @@ def render(
             return f"results/{path.name}"
         return f"data:application/octet-stream;base64,{base64.b64encode(path.read_bytes()).decode()}"
 
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True
-    )
-    templates.filters.update(markdown=_markdown, python=_python, output=_output)
-    templates.globals.update(
-        href=href, download=download, highlighting=Markup(HtmlFormatter().get_style_defs(".highlight"))
-    )
+    pages = templates()
+    pages.globals.update(href=href, download=download)
     context = {
         **about,
         "pages": executed,
         "single_file": single_file,
         "files": sorted(results.glob("*.json")),
-        "figures": _front_figures(results),
+        **_front_page(results),
     }
-    files = {"index.html": templates.get_template("index.html").render(context)}
+    files = {"index.html": pages.get_template("index.html").render(context)}
     for number, page in enumerate([] if single_file else executed):
-        files[f"{page.name}.html"] = templates.get_template("page.html").render(
-            context, page=page, number=number
-        )
-    return {name: _NOTEBOOK_LINK.sub(relink, _scrub_text(text)) for name, text in files.items()}
+        files[f"{page.name}.html"] = pages.get_template("page.html").render(context, page=page, number=number)
+    return {name: _NOTEBOOK_LINK.sub(relink, text) for name, text in files.items()}
 
 
-def _scrub_text(page: str) -> str:
-    return "".join(
-        part if index % 2 else scrub(part) for index, part in enumerate(re.split(r"(;base64,[\w+/=]+)", page))
+def templates() -> jinja2.Environment:
+    made = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True)
+    made.filters.update(markdown=_markdown, python=_python, output=_output)
+    made.globals.update(
+        generator=Markup(GENERATOR), highlighting=Markup(HtmlFormatter().get_style_defs(".highlight"))
     )
+    return made
 
 
-def _front_figures(results: Path) -> list[Markup]:
+def _front_page(results: Path) -> dict[str, Any]:
     """This report's own results where its notebooks made them, and otherwise the shipped recordings."""
 
-    def best(live: str, recorded: str) -> Results:
-        if (results / f"{live}.json").exists():
-            found = load(results / f"{live}.json")
-            found.recorded = False
-            return found
-        return recording(recorded).where(torch="2.11.0")
+    def best(name: str) -> Results:
+        if not (results / f"{name}.json").exists():
+            return recording(name)
+        found = load(results / f"{name}.json")
+        found.recorded = bool(found.header.get("recorded"))
+        return found
 
+    race, goals, overhead = best("headline"), best("goals"), best("overhead")
     figures = [
-        plots.grid(
-            best("fix-grid", "whole-grid").where(remedy=CONTENDERS),
-            "Each hazard, forced, under each remedy",
-        ),
-        plots.throughput(
-            best("attention", "attention-remedies"), "What each remedy costs: three threads of flex attention"
-        ),
+        tokens_done(race, "Three threads meet a recompile: who survives it, and how fast?"),
+        plots.throughput(race, "The same runs, in steady state"),
     ]
-    return [Markup(figure._repr_html_()) for figure in figures]
+    return {
+        "figures": [Markup(figure._repr_html_()) for figure in figures],
+        "remedies": {name: source.summary_of(f"remedies/{module_name(name)}.py") for name in REMEDIES},
+        "added": max(row["ratio"] for row in overhead[0].rows if row["arm"] == "guard") - 1,
+        "against_processes": {
+            wrapper: speed_ratio(goals, f"guard, {wrapper} wrapper", f"processes, {wrapper} wrapper").median
+            for wrapper in ("default", "C++")
+        },
+        "cost_provenance": goals.provenance,
+    }
 
 
 def _markdown(text: str) -> Markup:
@@ -97,7 +101,7 @@ def _markdown(text: str) -> Markup:
 
 
 def _python(code: str) -> Markup:
-    return Markup(highlight(scrub(code), PythonLexer(), HtmlFormatter()))
+    return Markup(highlight(code, PythonLexer(), HtmlFormatter()))
 
 
 def _output(output: Any) -> Markup:

@@ -27,6 +27,7 @@ def perform(remedy: str | bytes, path: str | None, text: str | None) -> NoReturn
     _reach_into_script(chosen)
     if path is None:
         Path(path := os.path.join(os.environ["FXLAB_SCRATCH"], "cell.py")).write_text(text or "", "utf-8")
+    sys.path.insert(0, os.path.dirname(path))
     sys.excepthook = lambda _, error, __: _note(error)
     threading.excepthook = lambda died: None if died.exc_type is SystemExit else _note(died.exc_value)
     status: object
@@ -39,6 +40,12 @@ def perform(remedy: str | bytes, path: str | None, text: str | None) -> NoReturn
     threading._shutdown()  # type: ignore[attr-defined]  # the runner's timeout ends this wait
     sys.stdout.flush()
     os._exit(status if isinstance(status, int) else 1)
+
+
+def become_fxlab(command: list[str], variables: dict[str, str | None]) -> NoReturn:
+    """A user's job needs an interpreter of its own, in which it is the one to import torch."""
+    environment = {**os.environ, **{name: value for name, value in variables.items() if value}}
+    os.execve(sys.executable, [sys.executable, "-m", "fxlab", *command], environment)
 
 
 def _note(error: Any) -> None:

@@ -7,14 +7,12 @@ import multiprocessing
 import os
 import statistics
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..hazards.compiling import step
-from ..live.probes import attach
-from ..live.watcher import Watcher
+from ..live.plan import Plan
 from ..rig.child import set_up
 from .soak import new_function
 from .timing import interleave, median_ratio, seconds_per_call
@@ -30,7 +28,8 @@ def _serve(arm: str, pipe: Connection) -> None:
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # cores differ in speed
     set_up("guard" if "guard" in arm else "none")
     if "watch" in arm:
-        attach(Watcher(Path(os.environ["FXLAB_SCRATCH"]) / f"{arm}.json", [], "guard" in arm))
+        plan = Plan("guard" in arm, os.path.join(os.environ["FXLAB_SCRATCH"], f"{arm}.json"), "")
+        plan.patch_torch(plan.watch([], is_child=False))
     torch.set_num_threads(1)
     x = torch.ones(4)
     functions = (

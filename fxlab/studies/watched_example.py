@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..live.plan import HOLD_VARIABLE
 from ..paths import shipped
 
 
-def perform(backend: str) -> dict[str, Any]:
+def perform(backend: str, held: bool = False) -> dict[str, Any]:
+    os.environ.update({HOLD_VARIABLE: "1"} if held else {})
     record = Path(os.environ["FXLAB_SCRATCH"]) / "watch.json"
     command = [
         sys.executable,

@@ -1,4 +1,4 @@
-"""The log reader: stream -> lines -> assembly -> judge -> render. It needs only the standard library."""
+"""The log reader: stream, lines, pytest_layout, hangs, assembly, judge, render. Standard library only."""
 
 from .judge import Finding
 from .reader import triage

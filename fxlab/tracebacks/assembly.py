@@ -12,13 +12,13 @@ from typing import NamedTuple, TypeVar
 
 from . import lines
 from .lines import Prefix
-from .signatures import ANY_MESSAGE
+from .signatures import ANY_MESSAGE, wrapped_in
 
 MAX_TANGLED_TRACEBACKS = 500
 MAX_TANGLED_FRAMES = 20_000
 MAX_GAP_LINES = 1000
 MAX_QUOTED_CHARACTERS = 400
-_READ_AHEAD_LINES = 40
+READ_AHEAD_LINES = 40
 _MESSAGE_LINES = 5
 
 
@@ -100,18 +100,17 @@ class Assembler:
         self._may_start_midway = True
         self._link_without_cause = False
 
-    def feed(self, number: int, raw: str) -> None:
+    def feed(self, number: int, line: str) -> None:
         if self._last_part and number - self._last_part > MAX_GAP_LINES:
             self.finish()
-        for line in lines.clean(raw):
-            if len(self._tangle) >= MAX_TANGLED_TRACEBACKS or self._frames >= MAX_TANGLED_FRAMES:
-                if self._open:
-                    self.first_overflow = self.first_overflow or number
-                    self._may_start_midway = True
-                self._end_tangle()
-            if line and (self._take_parts(number, line) or self._take_text(number, line)):
-                self._last_part = number
-                self.wanted_until = number + _READ_AHEAD_LINES
+        if len(self._tangle) >= MAX_TANGLED_TRACEBACKS or self._frames >= MAX_TANGLED_FRAMES:
+            if self._open:
+                self.first_overflow = self.first_overflow or number
+                self._may_start_midway = True
+            self._end_tangle()
+        if self._take_parts(number, line) or self._take_text(number, line):
+            self._last_part = number
+            self.wanted_until = number + READ_AHEAD_LINES
 
     def finish(self) -> None:
         self._end_tangle()
@@ -248,6 +247,11 @@ class Assembler:
         if self._names_owed:
             self._take_names(prefix, lines.stray_thread_names(text, self._last_name))
         if self._take_known_messages(number, line, start):
+            return True
+        if wrapped_in(line) and not ANY_MESSAGE.search(line):
+            last = self._closed[-1].exception if self._closed and not self._open else None
+            if not (last and number - last.line < READ_AHEAD_LINES // 2 and wrapped_in(last.text)):
+                self._close(self._owner(prefix, number), _quote(number, text))
             return True
         if lines.EXCEPTION.match(text) and not text.endswith("Traceback:"):
             # One more exception than headers shows that the tangle holds a traceback whose start is lost.

@@ -68,7 +68,7 @@ def _is_decorator(frame: Frame) -> bool:
 
 
 def _may_raise(frame: Frame) -> bool:
-    return any(signature.raised_in(frame.path, frame.function) for signature in known.SIGNATURES)
+    return any(each.file and each.raised_in(frame.path, frame.function) for each in known.SIGNATURES)
 
 
 def _is_whole(chain: list[Traceback]) -> bool:
@@ -147,7 +147,11 @@ class _Tangle:
     def take_raising_frame(self, each: Traceback, signature: Signature) -> Frame | None:
         candidates = each.frames[-1:]
         if self.mixed and each.exception:
-            candidates = [f for f in self.unclaimed if f.quote.line <= each.exception.line]
+            candidates = [
+                f
+                for f in (self.unclaimed if signature.file else self.frames)
+                if f.quote.line <= each.exception.line
+            ]
             if signature.source and not any(signature.source in f.source for f in self.frames):
                 return None
         frame = next((f for f in reversed(candidates) if signature.raised_in(f.path, f.function)), None)
@@ -162,6 +166,7 @@ class Judge:
     def __init__(self, file: str) -> None:
         self.file = file
         self.cut_line = 0  # The log's last line, if it has no line end.
+        self.release: int | None = None
         self._broken_at: int | None = None
 
     def findings(self, tracebacks: list[Traceback]) -> Iterator[Finding]:
@@ -197,16 +202,23 @@ class Judge:
             return _NO_EXCEPTION if each.has_header or any(map(_may_raise, each.frames[-1:])) else None
         signature = tangle.signatures[each]
         if signature is known.RECOMPILE_LIMIT:
-            return _as_listed(signature, ())
+            return _as_listed(known.LIMIT_WITH_SHARED_CONFIG if self.release == 11 else signature, ())
         if signature and (frame := tangle.take_raising_frame(each, signature)):
             return self._rule_known(tangle, chain, each, _as_listed(signature, (frame,)))
         frames_seen = not tangle.lost_a_start if tangle.mixed else bool(each.frames)
         if signature and not (signature.common and frames_seen):
             reason = "The message is a known one, but the frame that raised it is not in the log."
             return _Ruling("inconclusive", reason, known.WHOLE_LOG, signature.hazards)
+        if not signature and (wrapped := known.wrapped_in(each.exception.text)):
+            reason = "This is part of a known message, wrapped or cut off, so the frames may be too."
+            return _Ruling(
+                "inconclusive", reason, f"Take the log in Python's own layout. {known.WATCH}", wrapped.hazards
+            )
         last_frames = tangle.unclaimed if tangle.mixed else each.frames[-1:]
-        message_cut = each.exception.line == self.cut_line and any(map(_may_raise, last_frames))
-        if message_cut or any(
+        message_cut = each.exception.line == self.cut_line and (
+            not each.frames or any(map(_may_raise, last_frames))
+        )
+        if (message_cut and (each.has_header or each.frames)) or any(
             frame.quote.line == self.cut_line > each.exception.line for frame in each.frames
         ):
             return replace(_NO_EXCEPTION, reason="The log ends in the middle of the line that would tell.")
@@ -218,6 +230,13 @@ class Judge:
             return replace(
                 _NO_EXCEPTION, reason="The process died, and the log has no stack for that thread."
             )
+        if (
+            each.frames
+            and not tangle.mixed
+            and (hazards := known.sharing(each.frames[-1].path, each.frames[-1].function))
+        ):
+            reason = "The message is not a known one, but it was raised in code whose state threads share."
+            return _Ruling("inconclusive", reason, f"See whether it goes away. {known.GUARD}", hazards)
         return _UNKNOWN if each.has_header or each.frames else None
 
     def _rule_known(
@@ -225,6 +244,10 @@ class Judge:
     ) -> _Ruling:
         """Some known failures are races only if this thread did not bring them on itself."""
         signature = tangle.signatures[each]
+        if signature and signature.fixed_in > (self.release or 0):
+            listed = replace(
+                listed, advice=f"{listed.advice} Torch 2.{signature.fixed_in} and later fix this one."
+            )
         stack = tangle.frames if tangle.mixed else _stack(chain)
         if signature is known.LOST_PATCHER:
             self._broken_at = self._broken_at or listed.frames[0].quote.line

@@ -65,7 +65,7 @@ def clean(raw: str) -> list[str]:
         raw = _NOISE.sub("", raw).replace("\xa0", " ").replace("\t", "    ")
     if "%|" in raw:
         raw = _PROGRESS_BAR.sub("", raw)
-    if "\\n" in raw and ('\\n"' in raw or 'File \\"' in raw):
+    if "\\n" in raw and ('\\n"' in raw or 'File \\"' in raw or "Traceback (most" in raw):
         raw = _JSON_ESCAPE.sub(lambda escape: _UNESCAPED.get(escape[1], escape[1]), raw)
     return [line.partition(_WATCHERS_OWN)[0].rstrip() for line in raw.split("\n")]
 

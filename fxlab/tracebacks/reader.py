@@ -6,7 +6,10 @@ from collections.abc import Iterator
 
 from ..errors import FxlabError
 from .assembly import MAX_TANGLED_FRAMES, MAX_TANGLED_TRACEBACKS, Assembler
+from .hangs import Hangs
 from .judge import Finding, Judge
+from .lines import clean
+from .pytest_layout import Line, Reports
 from .render import Triage
 from .stream import MAX_LINE_BYTES, LogStream, UnreadableLog
 
@@ -55,20 +58,29 @@ def _is_warning_of(earlier: Finding, later: Finding) -> bool:
 
 def _findings(file: str, result: Triage) -> Iterator[Finding]:
     stream, assembler, judge = LogStream(file), Assembler(), Judge(file)
+    reports, hangs = Reports(), Hangs(file)
+
+    def cleaned() -> Iterator[Line]:
+        try:
+            for number, raw in stream.lines(
+                lambda: max(assembler.wanted_until, reports.wanted_until, hangs.wanted_until)
+            ):
+                judge.cut_line, judge.release = number if stream.ends_mid_line else 0, stream.release
+                yield from ((number, line) for line in clean(raw) if line)
+        except UnreadableLog as error:
+            result.unread.append(file)
+            result.problems.append(f"{file}: {error}")
 
     def finished() -> Iterator[Finding]:
         while assembler.ready:
             yield from judge.findings(assembler.ready.pop(0))
+        while hangs.findings:
+            yield hangs.findings.pop(0)
 
-    try:
-        for number, line in stream.lines(lambda: assembler.wanted_until):
-            judge.cut_line = number if stream.ends_mid_line else 0
-            assembler.feed(number, line)
-            if assembler.ready:
-                yield from finished()
-    except UnreadableLog as error:
-        result.unread.append(file)
-        result.problems.append(f"{file}: {error}")
+    for number, line in hangs.passing(reports.as_python(cleaned())):
+        assembler.feed(number, line)
+        if assembler.ready or hangs.findings:
+            yield from finished()
     assembler.finish()
     yield from finished()
     if stream.first_long_line:

@@ -1,7 +1,7 @@
 """The table of known failures. Each is a message together with the frame that raises it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Verdict = Literal["thread-bug", "not-a-race", "inconclusive", "unknown"]
@@ -26,6 +26,7 @@ class Signature:
     source: str = ""
     # Any program may raise it, so the message alone points at nothing.
     common: bool = False
+    fixed_in: int = 0  # 13 if upgrading to torch 2.13 fixes it
 
     def raised_in(self, path: str, function: str) -> bool:
         return path.endswith(self.file) and (not self.functions or function in self.functions)
@@ -38,6 +39,7 @@ FX_CHECK = Signature(
     "thread-bug",
     ("compile-vs-call", "compile-vs-compile", "trace-vs-call"),
     "torch says FX is tracing, but this thread has no `trace` frame: another thread set the shared flag.",
+    fixed_in=14,
 )
 FOREIGN_MODULE = Signature(
     r"module is not installed as a submodule",
@@ -63,6 +65,7 @@ PATCH_REENTERED = Signature(
     "thread-bug",
     ("config-leak",),
     "A function decorated with `config.patch` was entered while another thread was inside it.",
+    fixed_in=12,
 )
 RECOMPILE_LIMIT = Signature(
     r"Dynamo recompile limit exceeded|FailOnRecompileLimitHit: |RecompileLimitExceeded: "
@@ -77,6 +80,12 @@ RECOMPILE_LIMIT = Signature(
     "Was the limit raised on another thread? Then set the config inside each worker, such as in a pool's "
     f"`initializer`. Do threads call the same function? {GUARD} "
     'Otherwise, find the cause of the recompiles with TORCH_LOGS="recompiles".',
+)
+LIMIT_WITH_SHARED_CONFIG = replace(
+    RECOMPILE_LIMIT,
+    hazards=RECOMPILE_LIMIT.hazards[1:],
+    reason="The recompile limit was hit. It is too low, or threads used it up by compiling the same graph.",
+    advice=RECOMPILE_LIMIT.advice.partition("`initializer`. ")[2],
 )
 
 SIGNATURES = (
@@ -102,7 +111,8 @@ SIGNATURES = (
         ("fullgraph-count",),
         "Torch 2.12 to 2.14 count compiled frames for the whole process, and another thread's call reset "
         "the count. (A function that dynamo was told to skip gives this message on every call.)",
-        f"{GUARD} Torch 2.15 also fixes it.",
+        GUARD,
+        fixed_in=15,
     ),
     Signature(
         r"_CURRENT_DESERIALIZER is already set|Need access to current deserializer state",
@@ -180,12 +190,53 @@ SIGNATURES = (
         "thread-bug",
         ("cudagraph-tls",),
         "CUDA graph trees keep their state on the thread that imported them, and this is another thread.",
-        f"Upgrade to torch 2.13 or later, which fixes it. Or: {GUARD}",
+        GUARD,
+        fixed_in=13,
         common=True,
     ),
 )
 ANY_MESSAGE = re.compile("|".join(known.message for known in SIGNATURES if not known.message.startswith("^")))
+# In these files any function may meet the shared state; in the next, only those that a signature names.
+_SHARED_FILES = (
+    "/autotuner.py",
+    "/triton_heuristics.py",
+    "/cudagraph_trees.py",
+    "/serialize.py",
+    "/traceback.py",
+)
+_PARTLY_SHARED_FILES = ("/_symbolic_trace.py", "/_config_module.py", "/fake_tensor.py")
+
+
+def sharing(path: str, function: str) -> tuple[str, ...]:
+    """The hazards whose shared state this code holds."""
+    for known in SIGNATURES:
+        if (known.file.endswith(_SHARED_FILES) and path.endswith(known.file)) or (
+            known.file.endswith(_PARTLY_SHARED_FILES) and known.raised_in(path, function)
+        ):
+            return known.hazards
+    return ()
 
 
 def signature_of(exception: str) -> Signature | None:
     return next((known for known in SIGNATURES if re.search(known.message, exception)), None)
+
+
+_PHRASES = {
+    phrase: known
+    for known in SIGNATURES
+    for phrase in re.findall(r"[\w '.=>-]{26,}", known.message.replace("\\.", "."))
+}
+_PART = re.compile("|".join(re.escape(part) for phrase in _PHRASES for part in (phrase[:12], phrase[-24:])))
+
+
+def wrapped_in(line: str) -> Signature | None:
+    """The known message that this line ends in the middle of, or holds the end of. Not if it is source."""
+    if '  "' in line or not _PART.search(line):
+        return None
+    text = line.rstrip(" |│┃║")
+    for phrase, known in _PHRASES.items():
+        if phrase[-24:] in text or (
+            phrase[:12] in text and phrase.startswith(text[text.rfind(phrase[:12]) :])
+        ):
+            return known
+    return None

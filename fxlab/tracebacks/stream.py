@@ -18,9 +18,12 @@ _OPENERS = (
     b"File ",
     b"Error",
     b"Traceback",
-    b"Exception in",
-    b"above exception",
-    b"Fatal Python",
+    b"xception",
+    b"Python ",
+    b"(idle)",
+    b"___ ",
+    b"= FAILURES",
+    b"Detected that",
     b"Timeout (",
     b"hit config.",
 )
@@ -32,6 +35,7 @@ _BOMS = {
 }
 _ARCHIVES = {b"PK\3\4": "zip", b"BZh9": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 _CONTROL_BYTE = re.compile(rb"[\x01-\x06\x0e-\x1a\x1c-\x1f]")
+_RELEASE = re.compile(rb"(?i)torch(?:[ _.]*version[_'\"]*)?[ =:'\"-]{1,4}v?2\.(\d\d)\b")
 _LINE_END = re.compile(rb"[\r\n]")
 
 
@@ -44,6 +48,7 @@ class LogStream:
         self.path = path
         self.first_long_line: int | None = None
         self.ends_mid_line = False
+        self.release: int | None = None  # 11 for torch 2.11, if the start of the log names one release
 
     def lines(self, wanted_until: Callable[[], int]) -> Iterator[tuple[int, str]]:
         """Yield each line that may open a failure, and each up to the line number that the caller wants.
@@ -52,6 +57,8 @@ class LogStream:
         """
         number = 1
         for block in _whole_lines(_as_utf8(_blocks(self.path))):
+            if number == 1 and len(named := set(_RELEASE.findall(block))) == 1:
+                self.release = int(named.pop())
             position = 0
             # `rfind` keys on an opener's first letter, which is rare, so it rules one out faster than `find`.
             next_opener = {opener: -1 for opener in _OPENERS if block.rfind(opener) >= 0}

@@ -1,0 +1,36 @@
+"""What a process and its descendants use, from Linux's /proc."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+
+def _family(pid: int) -> dict[int, list[str]]:
+    """By pid, the fields of `stat` that follow the name."""
+    everyone = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            everyone[int(name)] = Path("/proc", name, "stat").read_text().rpartition(")")[2].split()
+    members = [pid]
+    for member in members:
+        members += [other for other, fields in everyone.items() if fields[1:2] == [str(member)]]
+    return {member: everyone[member] for member in members if member in everyone}
+
+
+def cpu_seconds(pid: int) -> float:
+    return sum(int(ticks) for fields in _family(pid).values() for ticks in fields[11:15]) / os.sysconf(
+        "SC_CLK_TCK"
+    )
+
+
+def memory_mb(pid: int, only_descendants: bool) -> float:
+    """Proportional set size. A fork's share of its server's heap counts whole, as in a fresh interpreter."""
+    kilobytes = 0
+    for member in _family(pid).keys() - {pid * only_descendants}:
+        with contextlib.suppress(OSError, KeyError):
+            sizes = dict(re.findall(r"(\w+): +(\d+) kB", Path(f"/proc/{member}/smaps_rollup").read_text()))
+            kilobytes += int(sizes["Pss"]) + (int(sizes["Anonymous"]) - int(sizes["Pss_Anon"])) * (
+                member == pid
+            )
+    return kilobytes / 1024

@@ -1,0 +1,76 @@
+"""Hear a process-wide setting put back to a value that another thread wanted only for a while."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import hooks
+from .holds import Holds
+from .watcher import Watcher
+
+SETTINGS = {  # the setter in torch._C: what it sets, and its getter there
+    "_set_default_dtype": ("the default dtype", "get_default_dtype"),
+    "_set_deterministic_algorithms": ("deterministic mode", "_get_deterministic_algorithms"),
+    "_set_cudnn_enabled": ("cuDNN's switch", "_get_cudnn_enabled"),
+    "_set_cudnn_benchmark": ("cuDNN's benchmark mode", "_get_cudnn_benchmark"),
+    "_set_mkldnn_enabled": ("oneDNN's switch", "_get_mkldnn_enabled"),
+    "_set_sdp_use_flash": ("flash attention's switch", "_get_flash_sdp_enabled"),
+    "_set_sdp_use_math": ("math attention's switch", "_get_math_sdp_enabled"),
+    "_set_sdp_use_mem_efficient": ("efficient attention's switch", "_get_mem_efficient_sdp_enabled"),
+}
+
+
+@dataclass
+class _Change:
+    """Lasts from a thread's write until it writes back what it found."""
+
+    found: object
+    made_by: _Change | None
+    is_over: bool = False
+
+
+class _Setting:
+    def __init__(self, name: str, read: Callable[[], object], watcher: Watcher, holds: Holds | None) -> None:
+        self.name, self.read, self.watcher, self.holds = name, read, watcher, holds
+        self.mine = threading.local()
+        self.in_force: _Change | None = None
+        self.changed_by = threading.current_thread()
+
+    def write(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        me, before = threading.current_thread(), self.read()
+        original(*args, **kwargs)
+        after, change = self.read(), getattr(self.mine, "change", None)
+        if _is_write_back():
+            is_stale = self.changed_by is not me
+        elif change and after == change.found:
+            is_stale = bool(change.made_by and change.made_by.is_over)
+            change.is_over, self.in_force, self.mine.change = True, change.made_by, None
+        else:
+            is_stale, self.mine.change = False, change or _Change(before, self.in_force)
+            self.in_force = self.mine.change if after != before else self.in_force
+        if after != before:
+            other, self.changed_by = self.changed_by, me
+            if is_stale:
+                what = f"put {self.name} back to {after}, over another thread's change to {before}"
+                self.watcher.report("setting-left", what, other=other.name)
+            if self.holds:
+                self.holds.take_turn(f"sets {self.name}")
+
+
+def _is_write_back() -> bool:
+    callers = (sys._getframe(depth) for depth in (3, 4))
+    try:
+        return any(frame.f_code.co_qualname == "preserve_global_state.<locals>._fn" for frame in callers)
+    except ValueError:  # the stack is not that deep
+        return False
+
+
+def listen(watcher: Watcher, holds: Holds | None) -> None:
+    for setter, (name, getter) in SETTINGS.items():
+        hooks.wrap(torch._C, setter, _Setting(name, getattr(torch._C, getter), watcher, holds).write)

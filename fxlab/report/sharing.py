@@ -1,0 +1,47 @@
+"""Scrub what a run produced. Prose, templates and markup are our own, and stay as they are."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import nbformat
+
+from ..privacy import scrub
+from ..results import Results, load
+
+_TAG = re.compile(r"(<[^<>]*>)")
+_WORDY_ATTRIBUTE = re.compile(r'(?:(?<= alt=")|(?<= title=")|(?<= href="))(?!data:)[^"]*')
+
+
+def share_notebook(notebook: Any) -> None:
+    for cell in notebook.cells:
+        if cell.cell_type != "code":
+            continue
+        cell.source = scrub(cell.source, every_path="injected-parameters" in cell.metadata.get("tags", []))
+        for index, output in enumerate(cell.outputs):
+            shared = {
+                key: scrub(output[key], True) for key in ("text", "evalue", "traceback") if key in output
+            }
+            for kind, text in output.get("data", {}).items():
+                if kind.startswith("text/"):
+                    output.data[kind] = _in_html(text) if kind == "text/html" else scrub(text, True)
+            cell.outputs[index] = nbformat.from_dict({**output, **shared})
+
+
+def _in_html(markup: str) -> str:
+    return "".join(
+        _WORDY_ATTRIBUTE.sub(lambda text: scrub(text[0], True), part) if index % 2 else scrub(part, True)
+        for index, part in enumerate(_TAG.split(markup))
+    )
+
+
+def share_results(folder: Path, command: str) -> None:
+    """Rewrite what the notebooks kept, as JSON and as CSV."""
+    for path in folder.glob("*.json"):
+        kept = load(path)
+        header = kept.header if kept.header.get("recorded") else {**kept.header, "command": command}
+        shared = Results(scrub(list(kept), True), environment=kept.environment, header=scrub(header, True))
+        shared.save(path)
+        path.with_suffix(".csv").write_text(shared.to_csv(), encoding="utf-8", newline="")

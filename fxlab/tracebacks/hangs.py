@@ -1,0 +1,72 @@
+"""Dumps of every thread's stack, from faulthandler or py-spy."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from .assembly import READ_AHEAD_LINES
+from .judge import Finding
+from .pytest_layout import Line
+from .signatures import GUARD
+
+_THREAD = re.compile(
+    r'[Tt]hread (0x\w+|\d+)(?: \[(.{1,80}?)\])? \((?:most recent call first|idle|active).*?\)(?:: "(.*)")?'
+)
+_FRAME = re.compile(r'File "[^"]{1,500}", line \d+ in \S+|\S{1,200} \([^\s()]{1,500}:\d+\)$')
+_INSIDE = re.compile(r"convert_frame\.py|_symbolic_trace\.py.* in trace$|^trace \(.*_symbolic_trace\.py")
+_BACKWARD = re.compile(r"autograd[/\\](?:graph|function)\.py|_engine_run_backward")
+
+
+class Hangs:
+    def __init__(self, file: str) -> None:
+        self.file, self.wanted_until = file, 0
+        self.findings: list[Finding] = []
+        self._begin()
+
+    def _begin(self) -> None:
+        self._thread, self._is_fatal, self._in_backward = "", False, False
+        self._inside: dict[str, Line] = {}  # by thread, its innermost frame of a compile or trace
+        self._timeout: list[Line] = []  # a failure of its own, unless the stacks say more
+
+    def passing(self, source: Iterable[Line]) -> Iterator[Line]:
+        for number, line in source:
+            is_banner = "Fatal Python error" in line or ("Timeout (" in line and line.endswith(")!"))
+            if self.wanted_until and (number > self.wanted_until or is_banner):
+                yield from self._end()
+            thread = _THREAD.search(line) if "hread " in line else None
+            frame = _FRAME.search(line) if ".py" in line and ", in " not in line else None
+            if is_banner or thread or (frame and (self._thread or frame[0].startswith("File"))):
+                self.wanted_until = number + READ_AHEAD_LINES
+                self._is_fatal |= "Fatal Python error" in line and "Aborted" not in line
+                self._thread = (thread[3] or thread[2] or thread[1]) if thread else self._thread
+                self._in_backward |= bool(frame and _BACKWARD.search(frame[0]))
+                if frame and _INSIDE.search(frame[0]) and len(self._inside) < 100:
+                    self._inside.setdefault(self._thread, (number, frame[0]))
+            if is_banner and "Timeout (" in line:
+                self._timeout = [(number, line)]
+            else:
+                yield number, line
+        yield from self._end()
+
+    def _end(self) -> Iterator[Line]:
+        if self._inside and not self._is_fatal:
+            thread, (line, _) = next(iter(self._inside.items()))
+            reason = (
+                f"{len(self._inside)} of the threads stood inside a compile or a trace when these stacks "
+                "were taken. That is a deadlock, unless the compile was only slow."
+            )
+            advice = (
+                "Take the stacks again a minute later. If they are the same, see what the compile waits for, "
+                "such as another thread's import, and run `fxlab check`. "
+                f"If the whole process is frozen: {GUARD}"
+            )
+            evidence = tuple(f"{number}: {text}" for number, text in self._inside.values())
+            hazards = ("anomaly-leak",) * self._in_backward
+            self.findings.append(
+                Finding(
+                    self.file, line, thread or None, "inconclusive", hazards, "hang", reason, evidence, advice
+                )
+            )
+        else:
+            yield from self._timeout
+        self._begin()
+        self.wanted_until = 0

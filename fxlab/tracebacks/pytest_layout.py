@@ -1,0 +1,74 @@
+"""pytest's reports of failures, put into Python's own layout."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from . import lines
+from .assembly import MAX_GAP_LINES, MAX_TANGLED_FRAMES
+
+Line = tuple[int, str]
+
+_SECTION = re.compile(r"(?<!\w)_+ [^_\s].{0,300} _+$")
+_SECTION_END = re.compile(r"={3,} |-{3,} |Traceback \(most")
+_PLACE = re.compile(r"(\S.{0,500}?):(\d{1,9}):(?: in ([\w<>.]{1,200})| \w{1,200})?$")
+_DEFINITION = re.compile(r">? +(?:async )?def (\w+)")
+_LINK = ("The above exception was the direct cause", "During handling of the above exception")
+_SUMMARY = re.compile(r"(?:FAILED|ERROR) \S+::")
+
+
+class Reports:
+    def __init__(self) -> None:
+        self.wanted_until = 0
+
+    def as_python(self, source: Iterable[Line]) -> Iterator[Line]:
+        report, like, seen_one = None, lines.prefix_of(""), False
+        for number, line in source:
+            header = _SECTION.search(line) if line.endswith("_") else None
+            text = line[lines.prefix_length(line, like) :] if report else ""
+            if report and (header or _SECTION_END.match(text) or text.startswith(_LINK)):
+                yield from report.as_traceback()
+                report = _Report(number) if text.startswith(_LINK) else None
+            elif report and report.take(number, text):
+                self.wanted_until = number + MAX_GAP_LINES
+                continue
+            if header:
+                report, like, seen_one = _Report(number), lines.prefix_of(line[: header.start()]), True
+                self.wanted_until = number + MAX_GAP_LINES
+            elif not (seen_one and _SUMMARY.search(line)):
+                yield number, text or line
+        yield from report.as_traceback() if report else ()
+
+
+class _Report:
+    """One exception of pytest's. In its long form a frame's place follows its source and its message."""
+
+    def __init__(self, number: int) -> None:
+        self.frames: list[Line] = [(number, '  File "<pytest>", line 1, in <module>')]
+        self.exception: list[Line] = []
+        self.function = self.source = ""
+
+    def take(self, number: int, text: str) -> bool:
+        """Whether the line is the report's. Under a banner that only looks like pytest's, it is not."""
+        if text.startswith("E  "):
+            self.exception += [(number, text[1:].strip())] * (len(self.exception) < 5)
+        elif (place := _PLACE.match(text)) and len(self.frames) < MAX_TANGLED_FRAMES:
+            at = self.exception[0][0] if self.exception else number
+            frame = f'  File "{place[1]}", line {place[2]}, in {place[3] or self.function or "<unknown>"}'
+            self.frames += [(at, frame), (at, f"    {self.source or '...'}")]
+            self.function = self.source = ""
+        elif definition := _DEFINITION.match(text):
+            self.function = self.function or definition[1]
+        elif text.startswith(">"):
+            self.source = text[1:].strip()
+        elif self.frames[-1][1] == "    ..." and text.startswith("    "):
+            self.frames[-1] = self.frames[-1][0], text
+        else:
+            return bool(self.function) or len(self.frames) > 1 or " = " in text
+        return True
+
+    def as_traceback(self) -> list[Line]:
+        if len(self.frames) == 1:
+            return self.exception
+        if self.exception and self.exception[0][1].startswith("assert "):
+            self.exception[0] = self.exception[0][0], f"AssertionError: {self.exception[0][1]}"
+        return [(self.frames[0][0], "Traceback (most recent call last):"), *self.frames, *self.exception]
