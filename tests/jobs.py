@@ -54,7 +54,8 @@ beside(lambda: torch.randn(4, generator=own), lambda: fast(torch.ones(4)))
     "heartbeat": (
         "no-overlap",
         """
-beside(lambda: logging.debug("alive"), lambda: torch.compile(nn.Dropout(), backend="aot_eager")(torch.randn(4)))
+dropout = torch.compile(nn.Sequential(nn.Dropout()), backend="aot_eager")
+beside(lambda: logging.debug("alive"), lambda: dropout(torch.randn(4)))
 """,
     ),
     "has the guard": (

@@ -29,9 +29,9 @@ def test_a_lucky_server_needs_the_guard_and_gets_a_page(tmp_path):
     assert (done.returncode, result["verdict"]) == (1, "needs-guard"), done.stderr
     first = result["findings"][0]
     assert first["culprit"] not in (None, first["thread"])
-    assert first["line"].startswith("lucky_server.py:7: score = ")
+    assert first["line"].startswith("lucky_server.py:8: score = ")
     page = (tmp_path / "check.html").read_text()
-    assert all(part in page for part in ("needs-guard", "lucky_server.py:7", "fxlab.guard.install()"))
+    assert all(part in page for part in ("needs-guard", "lucky_server.py:8", "fxlab.guard.install()"))
     assert (page.count("<img"), str(tmp_path) in page) == (2, False)
     assert load(tmp_path / "check.json")[0].verdict == "needs-guard"
 
@@ -39,7 +39,7 @@ def test_a_lucky_server_needs_the_guard_and_gets_a_page(tmp_path):
 def test_dropout_trainers_are_still_at_risk():
     result = checked(EXAMPLES / "dropout_trainers.py")
     assert (result.verdict, kinds(result, "guarded")) == ("still-at-risk", {"checkpoint-mismatch"})
-    assert "dropout_trainers.py:14: checkpoint(" in result.findings[-1]["line"]
+    assert "dropout_trainers.py:15: checkpoint(" in result.findings[-1]["line"]
 
 
 @pytest.mark.parametrize("name", CORRECT)

@@ -59,17 +59,22 @@ def listen(watcher: Watcher, holds: Holds | None) -> None:
 
     def begin() -> Callable[[], None] | None:
         """The checkpoint has just saved the generators. Returns how to report it, if it is to be compared."""
-        if threading.active_count() == 1 or watcher.mine() or torch._C._are_functorch_transforms_active():
+        if watcher.mine() or torch._C._are_functorch_transforms_active():
             return None
         if (number := next(numbers)) > ALWAYS and number % THEN_EVERY and not holds:
             return None
-        if holds and holding.acquire(blocking=False):
+        if holds and threading.active_count() > 1 and holding.acquire(blocking=False):
             state, end = torch.get_rng_state(), time.monotonic() + HOLD_SECONDS * (next(held) < HELD)
             while time.monotonic() < end and torch.equal(state, torch.get_rng_state()):
                 time.sleep(POLL_SECONDS)
             holding.release()
         stack, what = own_stack()[::-1], "recomputed a checkpoint, and got other values than its forward did"
-        return lambda: watcher.report("checkpoint-mismatch", what, line=wording.users_line(stack))
+
+        def report() -> None:
+            if threading.active_count() > 1:  # on one thread it is the job's own doing
+                watcher.report("checkpoint-mismatch", what, line=wording.users_line(stack))
+
+        return report
 
     def describing(describe: Any) -> Any:
         if describe is None or not (report := begin()):

@@ -111,9 +111,7 @@ class Lab(Experiments):
     def by_luck(self, text: str, holds: object) -> None:
         """For prose about a run in which nothing is forced."""
         note(
-            f"In this run, {text}."
-            if holds
-            else f"This run differs from the text: it is not so that {text}.",
+            f"Here {text}." if holds else f"This run differs from the text: it is not so that {text}.",
             None if holds else False,
         )
 
