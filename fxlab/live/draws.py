@@ -24,48 +24,32 @@ SETTERS = {
 
 
 def listen(watcher: Watcher, holds: Holds | None) -> None:
-    stale = threading.local()  # by generator: states that another thread's draws have left behind
-
-    def read() -> dict[str, object]:
-        return {name: state() for name, state in generators().items()}
-
-    def compile_frame(original: Any, *args: Any, **kwargs: Any) -> Any:
-        if not watcher.mine():
-            vars(stale).clear()
-            stale.at_start = read()
-        return original(*args, **kwargs)
+    drawn = threading.local()  # the generators that another thread used during this one's last compile
 
     def around_hold(span: Span, wait: Callable[[], None]) -> None:
         """This thread sleeps meanwhile, so any draw is another's."""
-        before = read() if span.what.startswith("compile") else {}
+        readers = generators() if span.what.startswith("compile") else {}
+        before = {name: read() for name, read in readers.items()}
         wait()
-        for name, state in before.items():
-            if generators()[name]() != state:
-                setattr(stale, name, (stale.at_start[name], state))
-                span.beside.add("a thread that draws")
+        drawn.names = {name for name, read in readers.items() if read() != before[name]}
+        span.beside.update(drawn.names)
 
     def setting(name: str, state: Any) -> None:
-        if holds:
-            if name in vars(stale) and _comparable(state) in getattr(stale, name):
-                watcher.report("draws-rewound", f"compiled, which rewound another thread's {name} draws")
-        elif (
-            name != "python"
-            and sys._getframe(2).f_code.co_filename.endswith("convert_frame.py")  # so not by the guard
-            and threading.active_count() > 1
-            and _comparable(state) != generators()[name]()
-        ):
-            what = f"compiled, which rewound {name} draws: another thread's, unless the compile made them"
-            watcher.report("draws-rewound", what)
+        by_dynamo = sys._getframe(2).f_code.co_filename.endswith("convert_frame.py")  # so not by the guard
+        by_its_cpp = name == "python" and torch.__version__ >= "2.12" and not watcher.mine()
+        if (by_dynamo or by_its_cpp) and name in getattr(drawn, "names", ()):
+            drawn.names.remove(name)
+            watcher.report(
+                "draws-rewound", f"compiled, which rewound another thread's draws ({name} generator)"
+            )
+        elif by_dynamo and not holds and name != "python" and threading.active_count() > 1:
+            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+                is_rewind = ctypes.string_at(state.data_ptr(), state.numel()) != generators()[name]()
+            if is_rewind:
+                what = f"compiled, which rewound {name} draws: another thread's, unless the compile made them"
+                watcher.report("draws-rewound", what)
 
     if holds:
         holds.around = around_hold
-        hooks.wrap(torch._dynamo.convert_frame, "_compile", compile_frame)
     for name, (module, function, argument) in SETTERS.items():
         hooks.insert(module, function, {BODY: f"_watch_set({name!r}, {argument})\n..."}, _watch_set=setting)
-
-
-def _comparable(state: Any) -> object:
-    if isinstance(state, tuple):
-        return state[1]
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        return ctypes.string_at(state.data_ptr(), state.numel())

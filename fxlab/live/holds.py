@@ -22,7 +22,8 @@ from ..guard.rewriting import BODY
 from . import hooks
 from .watcher import Span, Watcher
 
-HOLD_SECONDS, POLL_SECONDS = 3.0, 0.02
+HOLD_SECONDS = 3.0
+POLL_SECONDS = 0.0001  # often enough to catch a thread in one short tensor operation
 GRACE_SECONDS = 0.2  # a turn is noted as a call begins, and that call needs time to go wrong
 HOLDS_FOR_EACH_LINE = 8  # eager cond and flex attention trace again on every step
 STALL_SECONDS, FREEZE_SECONDS, BUSY_SHARE = 20, 30, 0.05

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -64,11 +66,9 @@ class _Setting:
 
 
 def _is_write_back() -> bool:
-    callers = (sys._getframe(depth) for depth in (3, 4))
-    try:
-        return any(frame.f_code.co_qualname == "preserve_global_state.<locals>._fn" for frame in callers)
-    except ValueError:  # the stack is not that deep
-        return False
+    """Dynamo calls the setter, or its wrapper in torch."""
+    callers = itertools.islice(traceback.walk_stack(sys._getframe(2)), 3)
+    return any(frame.f_code.co_qualname == "preserve_global_state.<locals>._fn" for frame, _ in callers)
 
 
 def listen(watcher: Watcher, holds: Holds | None) -> None:

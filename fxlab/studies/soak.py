@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import queue
 import random
@@ -101,6 +102,10 @@ def perform(remedy: str, threads: int, operations: int, seed: int = 0) -> dict[s
                 try:
                     log.append((name, "ok" if {**heavy, **light}[name]() else "wrong"))
                 except Exception as error:
+                    # Torch means to refuse this when the loader throws that switch between the two passes.
+                    if "previously generated during the forward function" in str(error):
+                        log.append((name, "refused"))
+                        continue
                     log.append((name, "crash"))
                     stage.tracebacks.setdefault(summary(error)[:80], traceback.format_exc())
 
@@ -116,8 +121,11 @@ def perform(remedy: str, threads: int, operations: int, seed: int = 0) -> dict[s
     moments.put(None)
     loader.join(FROZEN_SECONDS)
     faulthandler.cancel_dump_traceback_later()
+    intact = False
+    with contextlib.suppress(RuntimeError):  # a half-restored precision cannot even be read
+        intact = all(get() == at_first[name] for name, (_, get, *_) in SETTINGS.items())
     intact = (
-        all(get() == at_first[name] for name, (_, get, *_) in SETTINGS.items())
+        intact
         and torch.nn.Module.__call__ is module_call
         and torch._dynamo.config.assume_static_by_default == static_by_default
     )
@@ -127,12 +135,13 @@ def perform(remedy: str, threads: int, operations: int, seed: int = 0) -> dict[s
         "other_calls": sum(name in light for name, _ in log),
         "settings_changed": sum(name == "setting" for name, _ in log),
         "errors": outcomes["crash"],
+        "refused_backwards": outcomes["refused"],
         "wrong_values": outcomes["wrong"],
         "repeated_draws": len(draws) - len(set(draws)),
         "left_broken": fx_flag() or not intact,
     }
     wrong = counts["wrong_values"] or counts["repeated_draws"] or counts["left_broken"]
-    failed = Counter(f"{name}: {outcome}" for name, outcome in log if outcome != "ok")
+    failed = Counter(f"{name}: {outcome}" for name, outcome in log if outcome not in ("ok", "refused"))
     return {
         "outcome": "crash" if counts["errors"] else "wrong" if wrong else "ok",
         "detail": ", ".join(f"{what} x{count}" for what, count in failed.most_common(4)),
