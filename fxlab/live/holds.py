@@ -51,10 +51,13 @@ class Holds:
             return
         thread = thread or threading.current_thread()
         self._turns[id(thread)] += 1
+        self._note_beside(what, thread)
+
+    def _note_beside(self, what: str, thread: threading.Thread) -> None:
         for span in self.watcher.outermost():
-            if span.thread is not thread and thread.name not in span.beside:
-                span.beside.add(thread.name)
-                self.watcher.timeline.note(what, thread=thread.name)
+            if span.thread is not thread and thread not in span.beside:
+                span.beside.add(thread)
+                self.watcher.note(what, thread=thread)
 
     def _then_hold(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         made = original(*args, **kwargs)
@@ -77,8 +80,7 @@ class Holds:
                 if any(code.co_filename.endswith(QUEUES) for code in stack):
                     self.take_turn("waits to compile or trace", thread)
                 elif cpu.get(thread) != cpu_seconds(thread) and any(map(_names_torch, stack)):
-                    for span in self.watcher.mine()[:1]:
-                        span.beside.add(thread.name)
+                    self._note_beside("uses torch", thread)
                 is_joining = any(code.co_qualname == "Thread.join" for code in stack[:2])
                 owed |= self._turns[id(thread)] == before[id(thread)] and not is_joining
             if not owed:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import traceback
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from types import FrameType
 from typing import Any
 
 from ..outcomes import summary
-from ..timeline import Timeline
+from ..timeline import Timeline, fx_flag
 from ..tracebacks import signatures
 from . import wording
 from .plan import BOOT, PLAN_VARIABLE, Plan
@@ -37,7 +38,7 @@ class Span:
     stack: traceback.StackSummary
     line: str | None
     ended: float | None = None
-    beside: set[str] = field(default_factory=set)  # the threads that used torch meanwhile
+    beside: set[object] = field(default_factory=set)  # who else used torch meanwhile
     held: bool = False
 
 
@@ -56,7 +57,22 @@ class Watcher:
         self.counts: Counter[str] = Counter()
         self.spans: dict[int, list[Span]] = {}  # by thread: those now open, outermost first
         self._last_ended: dict[str, Span] = {}  # by kind
+        self._names: weakref.WeakKeyDictionary[threading.Thread, str] = weakref.WeakKeyDictionary()
+        self._namesakes: Counter[str] = Counter()
         self._saved_at = 0.0
+
+    def name_of(self, thread: threading.Thread) -> str:
+        """Some pools give all their threads one name."""
+        if thread not in self._names:
+            self._namesakes[thread.name] += 1
+            number = self._namesakes[thread.name]
+            self._names[thread] = thread.name + f" #{number}" * (number > 1)
+        return self._names[thread]
+
+    def note(
+        self, what: str, kind: str = "mark", thread: threading.Thread | None = None, **more: Any
+    ) -> None:
+        self.timeline.note(what, kind, thread=self.name_of(thread or threading.current_thread()), **more)
 
     def mine(self) -> list[Span]:
         return self.spans.get(threading.get_ident(), [])
@@ -71,7 +87,7 @@ class Watcher:
         stack = own_stack()
         span = Span(threading.current_thread(), f"{kind} {subject}", within, stack, _line(stack[::-1]))
         mine.append(span)
-        self.timeline.note(span.what, "begin", **({"flag": True} if kind == "trace" else {}))
+        self.note(span.what, "begin", flag=kind == "trace" or fx_flag())
         self.save(now=len(mine) == 1 and kind == "compile")
         try:
             yield
@@ -79,7 +95,7 @@ class Watcher:
             self.passing(error)
             raise
         finally:
-            self.timeline.note(span.what, "end")
+            self.note(span.what, "end")
             span.ended = self.timeline.now()
             self._last_ended[kind] = span
             mine.pop()
@@ -129,11 +145,11 @@ class Watcher:
         span = None if holder is None else self._holder(holder)
         failure = {
             "kind": kind,
-            "thread": threading.current_thread().name,
+            "thread": self.name_of(threading.current_thread()),
             "what": what,
             "line": _line(stack),
             "raised": error is not None,
-            "culprit": span and span.thread.name,
+            "culprit": span and self.name_of(span.thread),
             "culprit_line": span and span.line,
             "culprit_was_in": span and span.what + span.within,
             "culprit_stack": span and "".join(span.stack.format()[::-1]),
@@ -143,7 +159,7 @@ class Watcher:
         alike = [earlier for earlier in self.failures if earlier["kind"] == kind]
         if error is None and any((f["what"], f["line"]) == (what, failure["line"]) for f in alike):
             return
-        self.timeline.note(what, "error", ends_thread=False)  # its spans end by themselves
+        self.note(what, "error", ends_thread=False)  # its spans end by themselves
         if len(alike) < MAX_FAILURES:
             text = {"traceback": "".join(traceback.format_exception(error))} if error is not None else {}
             self.failures.append({**failure, **text})
