@@ -11,6 +11,7 @@ from fxlab.experiment.scripts import cases
 
 EXAMPLES = ROOT / "data" / "examples"
 OPEN = sorted({entry["script"] for entry in ledger.entries() if entry["state"] == "open"})
+SLOW = os.environ.get("FXLAB_TEST_SLOW")
 KNOWN = {"sdpa_kernel_left_behind": "setting-left", "compile_during_import": "hang"}
 
 
@@ -42,7 +43,7 @@ def test_dropout_trainers_are_still_at_risk():
     assert "dropout_trainers.py:15: checkpoint(" in result.findings[-1]["line"]
 
 
-@pytest.mark.parametrize("name", CORRECT)
+@pytest.mark.parametrize("name", CORRECT if SLOW else list(CORRECT)[1::3])
 def test_a_correct_job_raises_no_alarm(script, name):
     result = checked(script(HEAD + CORRECT[name][1]))
     assert (result.verdict, result.findings) == (CORRECT[name][0], []), result.detail
@@ -55,7 +56,7 @@ def test_a_job_that_exits_0_is_found_out(script, name):
     assert (result.verdict, kinds(result, "plain")) == (verdict, {kind}), result.findings
 
 
-@pytest.mark.parametrize("name", OPEN if os.environ.get("FXLAB_TEST_SLOW") else ["sdpa_kernel_left_behind"])
+@pytest.mark.parametrize("name", OPEN if SLOW else ["sdpa_kernel_left_behind"])
 def test_what_fails_guarded_never_gets_nothing_found(name):
     result = checked(cases()[name])
     assert result.verdict != "nothing-found"

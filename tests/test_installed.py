@@ -43,7 +43,7 @@ def test_report(installed):
         timeout=900,
     )
     assert done.returncode == 0, done.stderr
-    assert "No release is safe" in (installed / "reports" / "09_torch_versions.html").read_text()
+    assert "Every release has thread bugs" in (installed / "reports" / "09_torch_versions.html").read_text()
 
 
 def answers(url):
@@ -74,12 +74,16 @@ def test_lab_opens_on_the_findings_and_runs_them_to_the_end(installed, browser):
         page.goto(f"http://127.0.0.1:{port}/?token=test")
         page.get_by_role("heading", name="What happened, what should I do").wait_for()
         page.get_by_text("Python 3 (fxlab) | Idle").wait_for()
+        page.get_by_role("menuitem", name="Edit", exact=True).click()
+        page.get_by_text("Clear Outputs of All Cells", exact=True).click()
         page.get_by_role("menuitem", name="Run", exact=True).click()
         page.get_by_text("Run All Cells", exact=True).click()
+        page.get_by_text("Running for").first.wait_for(state="attached")
         page.get_by_role("cell", name="torch_build").or_(
             page.locator("[data-mime-type$='error']")
         ).first.wait_for(state="attached")
         assert page.get_by_role("cell", name="torch_build").count() == 1
+        assert page.get_by_text("Running for").count() == 0
         assert mine.read_text() == "my own edits"
     finally:
         server.terminate()

@@ -11,6 +11,7 @@ import pytest
 from conftest import ROOT, fxlab
 
 from fxlab import load
+from fxlab.report.refresh import stamp
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
@@ -29,17 +30,73 @@ def found(report):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_committed_without_outputs_and_with_parameters(path):
-    cells = nbformat.read(path, 4).cells
-    assert not any(cell.get("outputs") for cell in cells)
-    assert sum("parameters" in cell.metadata.get("tags", []) for cell in cells) == 1
+def test_committed_with_parameters_and_with_the_outputs_of_its_own_code(path):
+    notebook = nbformat.read(path, 4)
+    assert notebook.metadata.fxlab.stamp == stamp(notebook), "run `make notebooks`"
+    assert sum("parameters" in cell.metadata.get("tags", []) for cell in notebook.cells) == 1
+    assert not re.search(r"(?<![\w/+…~])/(home|root|tmp|work|usr|opt)/\w", path.read_text())
+
+
+def test_the_stamp_notices_a_change_and_the_notebooks_are_small():
+    notebook = nbformat.read(NOTEBOOKS[2], 4)
+    next(cell for cell in notebook.cells if cell.cell_type == "code").source += "\n1"
+    assert stamp(notebook) != notebook.metadata.fxlab.stamp
+    assert sum(path.stat().st_size for path in NOTEBOOKS) < 6e6
+
+
+def test_the_cell_for_a_bug_report_is_the_script_that_runs_guarded(found):
+    script = (ROOT / "data" / "examples" / "race.py").read_text().strip()
+    assert "fxlab" not in script
+    assert script in [cell.source for cell in nbformat.read(NOTEBOOKS[2], 4).cells]
+    assert [result.outcome for result in found("guarded-race")] == ["crash", "ok"]
+
+
+VERDICTS = {
+    "confirmed": [
+        "One thread's compile",
+        "The flag is at",
+        "The check is",
+        "Varying lengths",
+        "It ran well",
+        "Triton's",
+        "force-compile keeps",
+        "It can cost",
+        "A cache warmed",
+        "A warm-up inside",
+        "A lock round first",
+        "A lock round every",
+        "A lock in the training",
+        "1:",
+        "2:",
+        "3:",
+        "4:",
+        "5:",
+        "Doubt: the flag",
+        "Doubt: 6 loses",
+        "Doubt: other code",
+    ],
+    "refuted": [
+        "That is because",
+        "A warm-up before",
+        "Dropping torch.compile",
+        "6:",
+        "Doubt: 6 fails",
+        "Three lines",
+        "eval_frame caches",
+    ],
+    "not reproduced": ["After 6"],
+    "needs a GPU": ["CUDA graph trees", "On GPUs it loses", "cu130"],
+}
 
 
 def test_findings(found):
-    verdicts = {row.claim: row.verdict for row in found("claims")}
-    assert set(verdicts.values()) == {"confirmed", "refuted", "not reproduced", "needs a GPU"}
-    assert verdicts["Three lines at 1024 show the same race"] == "refuted"
-    assert verdicts["The flag is at lines 41, 779-781 and 907"] == "confirmed"
+    expected = {start: verdict for verdict, starts in VERDICTS.items() for start in starts}
+    rows = found("claims")
+    assert {
+        start: row.verdict for row in rows for start in expected if row.claim.startswith(start)
+    } == expected
+    assert len(rows) == len(expected)
+    assert "staged" in rows.where(claim="It can cost several times the speed")[0].ran
 
 
 def test_source(found):
@@ -66,8 +123,8 @@ def test_strategies(found):
 
 
 def test_workarounds(found):
-    cold, warm = (found("cache").where(cache=state)[0] for state in ("kernels", "warm"))
-    assert (cold.cache_hits, warm.cache_misses, warm.outcome) == (0, 0, "ok")
+    warm = found("cache-forced")[0]
+    assert (warm.cache_misses, warm.outcome) == (0, "invalid")
 
 
 def test_census(found):
@@ -95,9 +152,15 @@ def test_fix(found):
 
 
 def test_throughput(found):
-    for run in [*found("attention"), *found("train")]:
+    dead = {run.arm for run in found("headline") if run.outcome == "crash"}
+    assert dead == {
+        *("none", "local-wrapper", "module-getattr", "module-replace", "module-proxy"),
+        *("first-call-lock", "warm-up", "warm-cache"),
+    }
+    for run in [*found("headline"), *found("train")]:
+        assert run.peak_memory_mb > 100
         assert (run.ktok_s is None) == (run.outcome == "crash") == (run.survivors < 3)
-    assert found("attention").where(remedy="eager")[0].compiles == 0
+    assert found("headline").where(remedy="eager")[0].compiles == 0
     assert found("train").where(remedy="guard")[0].eager_calls == 0
     assert found("hunt-live").where(per_thread_graphs=True)[0].outcome == "uncompiled"
 
@@ -118,7 +181,7 @@ def test_results_come_as_json_and_csv_and_name_nobody(report):
     }
     for path in [*report.glob("*.html"), *report.glob("results/*")]:
         text = re.sub(r"base64,[\w+/=]+", "", path.read_text())
-        assert f"{Path.home()}/" not in text, path
+        assert not re.search(rf"{Path.home()}/|{ROOT}|/tmp/\w", text), path
         assert not re.search(rf"\b{re.escape(socket.gethostname())}\b", text), path
     assert (
         json.loads((report / "results" / "race.json").read_text())["command"] == "fxlab report --device cpu"
@@ -143,6 +206,18 @@ def test_page_in_a_browser_at_phone_width(report, browser, name):
     assert all(alt > 20 and width > 0 for alt, width in images)
     assert images or name == "01_read_the_source"
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    # Each chart is the narrow drawing, whole, and large enough for its 8 pt type to be 10 px.
+    charts = page.eval_on_selector_all(
+        "img",
+        "all => all.map(i => [i.currentSrc == i.src, i.naturalWidth, i.getBoundingClientRect().right, i.width])",
+    )
+    for is_wide, natural_width, right, width in charts:
+        assert (is_wide, right <= 390) == (False, True)
+        assert 8 / 72 * 200 * width / natural_width >= 10
     if name == "index":
+        assert (
+            page.get_by_text("Left open.").locator("..").evaluate("p => p.getBoundingClientRect().bottom")
+            < 800
+        )
         assert {link.stem for link in links} >= {path.stem for path in NOTEBOOKS}
     page.close()

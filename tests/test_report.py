@@ -2,18 +2,22 @@
 
 import json
 import signal
+import socket
 import subprocess
 import sys
 
 import nbformat
 import psutil
 import pytest
-from conftest import ROOT, fxlab
-from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+from conftest import ROOT, fxlab, run_python
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
+from fxlab import load
 from fxlab.isolation.jobs import wait_until
+from fxlab.notebook.parameters import validate
 from fxlab.report.jupyter import shipped_notebooks
 from fxlab.report.schedule import untimed
+from fxlab.report.sharing import share_notebook
 
 
 @pytest.fixture
@@ -61,7 +65,53 @@ def test_failures_show_and_do_not_stop_the_rest(notebook, tmp_path):
     assert fxlab("report", paths[-1], "--single-file", "-o", out).returncode == 0
     assert sorted(path.name for path in contents(out)) == [".fxlab-report.json", "index.html", "mine.txt"]
     page = (out / "index.html").read_text()
-    assert all(part in page for part in ('href="#good"', 'id="good"', ">42<"))
+    assert all(part in page for part in ('href="#good"', 'id="good"', ">42<", 'id="bad"'))
+
+
+def test_naming_a_notebook_keeps_the_other_pages_and_their_results(notebook, tmp_path):
+    keeps = (
+        "import os, fxlab.results as r; r.Results([{'n': 1}]).save(os.environ['FXLAB_RESULTS'] + '/n.json')"
+    )
+    assert fxlab("report", notebook("first", keeps), notebook("good", "6 * 7"), cwd=tmp_path).returncode == 0
+    assert fxlab("report", notebook("good", "6 * 9"), cwd=tmp_path).returncode == 0
+    out = tmp_path / "reports"
+    assert ">54<" in (out / "good.html").read_text()
+    assert "<title>About first" in (out / "first.html").read_text()  # and not "Parameters"
+    assert all(link in (out / "index.html").read_text() for link in ("first.html", "good.html", "n.json"))
+    assert load(out / "results" / "n.json")[0].n == 1
+
+
+@pytest.mark.parametrize("host", ["fxlab", "lab", "guard", "tbody", "gpu-17"])
+def test_scrubbing_hides_a_host_and_spares_our_words_and_markup(monkeypatch, host):
+    monkeypatch.setattr(socket, "gethostname", lambda: host)
+    ours = "import fxlab.guard; lab.check()"
+    data = {"text/html": f'<table><tbody class="tbody">{ours} me@{host} /srv/me/a.py</tbody></table>'}
+    made = new_notebook(cells=[new_code_cell(ours, outputs=[new_output("display_data", data)])])
+    share_notebook(made)
+    assert made.cells[0].source == ours
+    shared = made.cells[0].outputs[0].data["text/html"]
+    assert shared == f'<table><tbody class="tbody">{ours} me@HOST …/a.py</tbody></table>'
+
+
+def test_an_interrupt_keeps_what_had_finished(tmp_path):
+    code = """if True:
+        from IPython import InteractiveShell
+        shell = InteractiveShell.instance()
+        shell.run_cell("from fxlab.notebook.lab import Lab; lab = Lab('quick', 'cpu', '', '')")
+        shell.run_cell("lab.matrix('nested-trace', ['none', 'guard']); raise KeyboardInterrupt")
+        assert [result.remedy for result in shell.user_ns["lab"].finished] == ["none", "guard"]
+    """
+    done = run_python(sys.executable, "-c", code, env={"IPYTHONDIR": str(tmp_path)})
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_log_notebook_says_where_it_looked(tmp_path):
+    notebook = ROOT / "notebooks" / "08_read_a_crash_log.ipynb"
+    done = run_python(
+        sys.executable, "-m", "papermill", notebook, "o.ipynb", "-p", "log", "a.log", cwd=tmp_path
+    )
+    assert f"looked for {tmp_path / 'a.log'}" in done.stderr
+    validate({"profile": "quick", "device": "cpu", "torch_version": "", "log": tmp_path})
 
 
 def test_only_untimed_notebooks_share_the_machine(notebook):

@@ -1,5 +1,6 @@
 import csv
 import io
+import itertools
 import json
 import socket
 from pathlib import Path
@@ -126,3 +127,24 @@ def test_a_slip_in_python_gets_a_message_that_names_it(tmp_path):
     for message, slip in slips.items():
         with pytest.raises(FxlabError, match=message):
             slip()
+
+
+def test_a_timeline_draws_events_in_order_with_no_label_on_another():
+    events = [
+        {
+            "t": t,
+            "thread": f"thread-{t % 3}",
+            "kind": "mark",
+            "what": f"event {t} " + "word " * 30,
+            "flag": False,
+        }
+        for t in (3, 1, 2, 0, 4)
+    ]
+    wide = plots.timeline({"timeline": events}, "Order")
+    for plot in (wide, wide.for_a_phone()):
+        plot.draw_without_rendering()
+        labels = plot.axes[0].texts
+        assert [label.get_text().split()[2] for label in labels] == list("01234")
+        boxes = [label.get_window_extent() for label in labels]
+        assert all(upper.y0 >= lower.y1 for upper, lower in itertools.pairwise(boxes))
+        assert all(box.x1 <= plot.bbox.x1 for box in boxes)

@@ -194,3 +194,30 @@ def test_a_missing_script_or_study_is_an_error(tmp_path):
     for name in ("sooak", "timing", "soak:nothing"):
         with pytest.raises(fxlab.FxlabError, match=r"unknown study.*attention_check:draw_mask.*soak"):
             Experiments("quick", "cpu").study(name)
+
+
+def test_a_remedys_own_error_is_never_drawn_as_a_race():
+    def at_once():
+        raise KeyError("typo")
+
+    def wrapping(before):
+        def remedy():
+            from torch.fx import Tracer
+
+            trace = Tracer.trace
+            Tracer.trace = lambda *args, **kwargs: (before(), trace(*args, **kwargs))[1]
+
+        return remedy
+
+    def on_a_worker():
+        import threading
+
+        assert threading.current_thread() is threading.main_thread(), "typo"
+
+    for remedy in (at_once, wrapping(on_a_worker), wrapping(lambda: json.loads("typo"))):
+        found = fxlab.matrix("compile-vs-call", remedy)
+        assert (found[0].outcome, found[0].remedy_raised) == ("invalid", True)
+        assert "typo" in "".join(found[0].tracebacks.values())
+        assert [text.get_text() for text in fxlab.plots.grid(found).axes[0].texts] == ["bug"]
+    for hazard in ("compile-vs-call", "trace-vs-trace"):
+        assert fxlab.run(hazard, wrapping(int)).outcome == "crash"
