@@ -209,7 +209,7 @@ def test_page_in_a_browser_at_phone_width(report, browser, name):
     # Each chart is the narrow drawing, whole, and large enough for its 8 pt type to be 10 px.
     charts = page.eval_on_selector_all(
         "img",
-        "all => all.map(i => [i.currentSrc == i.src, i.naturalWidth, i.getBoundingClientRect().right, i.width])",
+        "all => all.map(i => [i.currentSrc == i.src, i.naturalWidth, i.x + i.width, i.width])",
     )
     for is_wide, natural_width, right, width in charts:
         assert (is_wide, right <= 390) == (False, True)

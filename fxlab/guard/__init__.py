@@ -1,4 +1,4 @@
-"""Make torch.compile and FX tracing safe to use from several threads.
+"""Keep what a compile or an FX trace does to torch away from other threads.
 
     import fxlab.guard
     fxlab.guard.install()
