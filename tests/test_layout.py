@@ -7,8 +7,9 @@ import importlib.util
 from conftest import ROOT
 
 LAYERS = [
-    ("__init__", "__main__"),
+    ("__main__",),
     ("cli",),
+    ("__init__",),
     ("report",),
     ("notebook", "plots"),
     ("experiment",),

@@ -11,7 +11,7 @@ from conftest import ROOT
 import fxlab
 from fxlab import FxlabError, plots, source
 from fxlab.intervals import rate_interval, speed_ratio
-from fxlab.notebook.slow import SLOW
+from fxlab.notebook.slow import FOR_GPUS, SLOW
 from fxlab.privacy import scrub
 from fxlab.results import Result, Results
 
@@ -96,11 +96,12 @@ def test_intervals():
     assert speed_ratio(Results(runs), "a", "b") == (2, 2, 2, 3)
 
 
-@pytest.mark.parametrize("name", SLOW)
+@pytest.mark.parametrize("name", [name for name in SLOW if name not in FOR_GPUS])
 def test_every_slow_experiment_is_recorded_with_its_origin(name):
     results = fxlab.load(ROOT / "data" / "results" / f"{name}.json")
     assert len(results) > 0
-    assert results.command.endswith(name)
+    assert name in results.command.split()
+    assert "interrupted" not in results.header
     assert results.environment.keys() >= {"torch", "python", "cpu", "cores", "gpus"}
 
 

@@ -116,7 +116,8 @@ def _is_its_own_error(remedy: Callable[[], object], found: Result, control: Call
         re.findall(r'File "(.*)", line', text.partition("from user code")[0])
         for text in found.tracebacks.values()
     ]
-    if code and any(files[-1:] == [scrub(code.co_filename)] for files in stacks):
+    own = {"<dynamic-code>", scrub(getattr(code, "co_filename", ""))}  # the first is cloudpickle's name
+    if any(own.intersection(files[-1:]) for files in stacks):
         return True
     return control().outcome == "crash"
 
