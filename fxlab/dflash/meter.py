@@ -38,7 +38,7 @@ class Lap:
     def begin(self) -> None:
         if self.device != "cpu":
             torch.cuda.set_device(self.device)
-        self.began = self.now()
+        self.began = self.began or self.now()  # a forced run has begun before its gate
 
     def count_batch(self) -> None:
         self.batch_ends.append(self.now())
@@ -89,7 +89,6 @@ def measure(settings: Settings, laps: list[Lap], deaths: dict[str, str]) -> dict
         "ktok_s": round(statistics.median(rates), 3) if rates else None,
         "slice_ktok_s": [round(rate, 3) for rate in rates],
         "warm_up_seconds": None if warm_at is None else round(warm_at - min(lap.began for lap in laps), 3),
-        "began_at": round(min(lap.began for lap in laps), 3),
         "survivors": 0 if deaths and settings.serial else settings.workers - len(deaths),
         "batch_ends": [[round(end, 3) for end in lap.batch_ends] for lap in laps],
         "losses": [[round(loss, 7) for loss in lap.losses] for lap in laps],

@@ -41,7 +41,7 @@ def setting_stuck(stage: Stage, setting: str = "dtype") -> None:
 
     expected, fast = get(), stage.compile(step, in_backend=park_once)
     put(other)
-    stage.overlap(lambda: stage.call("compile", fast, step, stage.ones(4)), bystander)
+    stage.overlap(lambda: stage.call("compile", fast, step, stage.ones(4).detach()), bystander)
     stage.require(get() == expected, f"the {setting} stays {other} for good")
 
 

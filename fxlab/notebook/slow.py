@@ -97,7 +97,7 @@ def headline(lab: Experiments) -> Results:
     """Every remedy through a forced recompile. Two have no compile that another thread could meet."""
     arms: list[dict[str, Any]] = [{"remedy": r, "forced": r not in ("eager", "processes")} for r in REMEDIES]
     like_gpus = {"remedy": "guard", "forced": True, "per_thread_graphs": True, "recompile_limit": 8}
-    arms.append({"arm": "a graph per thread", **like_gpus})
+    arms.append({"arm": "a graph per thread", "racing_lengths": 0, **like_gpus})  # a race can overshoot
     found = lab.bench(arms, workload="attention", slices=5)
     order = [arm.get("arm", arm["remedy"]) for arm in arms]
     return lab.gather(

@@ -44,7 +44,7 @@ def _fate(result: Result) -> str:
 
 def _curve(result: Result) -> tuple[list[float], list[float]]:
     ends = sorted(end for own in result.get("batch_ends", []) for end in own)
-    times = [0.0, *(end - result.get("began_at", 0) for end in ends)]
+    times = [0.0, *ends]
     return times, [count * result.tokens_per_batch / 1000 for count in range(len(times))]
 
 
@@ -53,7 +53,7 @@ def _draw(axes: Any, result: Result) -> None:
     axes.step(times, done, where="post", color=RED if result.outcome == "crash" else BLUE, linewidth=1.6)
     began = {}
     for event in result.timeline:
-        t = event["t"] - result.get("began_at", 0)
+        t = event["t"]
         if event["what"] == "compile" and event["kind"] == "begin":
             began[event["thread"]] = t
         elif event["what"] == "compile":
