@@ -8,6 +8,7 @@ from typing import Any
 
 from ..results import Result, Results
 from .drawable import require_results
+from .speed import wrapper_of
 from .style import BLUE, GREY, ORANGE, RED, Plot, is_narrow, literal, new_plot, responsive, tidy
 
 
@@ -18,7 +19,8 @@ def tokens_done(results: Results, title: str) -> Plot:
     rows = math.ceil(len(results) / columns)
     source = (
         "The slope is Ktok/s. Grey: compiling. Cross: a thread dies. Triangle: attention first runs unfused. "
-        f"Dashed: the guard. The clock stops while other arms take their turns.\n{results.provenance}."
+        f"Dashed: the guard. The clock stops while other arms take their turns.\n"
+        f"{results.provenance}{wrapper_of(results)}."
     )
     plot = new_plot(title, source, " ".join(f"{r.arm}: {_fate(r)}." for r in results), 8.6, 0.4 + 1.35 * rows)
     panels = plot.subplots(rows, columns, squeeze=False, sharex=True, sharey=True).flatten()

@@ -12,7 +12,7 @@ from .style import OUTCOME_COLOURS, PALE, Plot, is_narrow, literal, new_plot, re
 
 MOST_COLUMNS = 15
 SHORT = {"uncompiled": "eager", "unavailable": "n/a"}
-LETTERS = {"ok": "·", "ok*": "*", "n/a": "-"}  # for a phone; the rest go by their first letters
+LETTERS = {"ok": "✓", "ok*": "*", "n/a": "-"}  # for a phone; the rest go by their first letters
 MEANINGS = {
     "eager": "eager: right values, silently uncompiled",
     "n/a": "n/a: needs other hardware or another torch",

@@ -43,6 +43,14 @@ def slices(results: Results) -> list[float]:
     ]
 
 
+def wrapper_of(results: Results) -> str:
+    """A ratio depends on it. With several, the arms' names say which."""
+    used = {
+        result.get("cpp_wrapper") and result.device == "cpu" for result in results if "cpp_wrapper" in result
+    }
+    return f", with Inductor's {'C++' if used.pop() else 'default'} wrapper" if len(used) == 1 else ""
+
+
 def _span(results: Results, key: str) -> str:
     values = sorted({result[key] for result in results if result.get(key) is not None})
     return "-" if not values else str(values[0]) if len(values) == 1 else f"{values[0]}-{values[-1]}"
@@ -61,7 +69,7 @@ def throughput(results: Results, title: str = "Steady-state throughput") -> Plot
     source = "Bars: medians; yellow if some calls silently ran unfused. Dots: timed slices."
     if baseline:
         source += f" Ratio: against '{baseline}' in the same turns, which offsets the machine's drift."
-    source += f"\nWorkload: {results[0].workload}. {results.provenance}."
+    source += f"\nWorkload: {results[0].workload}{wrapper_of(results)}. {results.provenance}."
     headings = ["Ktok/s", "ratio", "graphs", "eager\ncalls", "alive"][: 2 if is_narrow() else None]
     lines = max(wrapped(name).count("\n") + 1 for name in arms)
     plot = new_plot(title, source, "", 9, 1.0 + max(0.34, 0.17 * lines) * len(arms))
