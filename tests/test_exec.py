@@ -216,3 +216,21 @@ def test_sigterm_is_a_clean_stop_and_still_stops(script, tmp_path):
 def test_a_command_that_is_a_module_is_suggested_with_m():
     assert "write: -m pytest" in fxlab("exec", "pytest", "-q").stderr
     assert fxlab("--version").stdout == f"fxlab {importlib.metadata.version('fxlab')}\n"
+
+
+def test_a_worker_that_shuts_down_as_uvicorn_does_is_not_killed(script, tmp_path):
+    worker = script(
+        """
+        import signal
+        before = signal.signal(signal.SIGTERM, print)
+        import torch
+        signal.signal(signal.SIGTERM, before), signal.raise_signal(signal.SIGTERM)
+    """,
+        "worker.py",
+    )
+    parent = script(
+        f"import subprocess, sys; print(subprocess.run([sys.executable, {str(worker)!r}]).returncode)"
+    )
+    assert fxlab("exec", "--record", tmp_path / "r.json", parent).stdout == "-15\n"
+    result = load(tmp_path / "r.json")[0]
+    assert (result.remedy, result.outcome, len(result.children)) == ("guard", "ok", 1)

@@ -10,8 +10,10 @@ from conftest import ROOT
 
 import fxlab
 from fxlab import FxlabError, plots, source
+from fxlab.experiment.throughput import REMEDIES
 from fxlab.intervals import rate_interval, speed_ratio
 from fxlab.notebook.slow import FOR_GPUS, SLOW
+from fxlab.plots.cold_start import tokens_done
 from fxlab.privacy import scrub
 from fxlab.results import Result, Results
 
@@ -149,3 +151,10 @@ def test_a_timeline_draws_events_in_order_with_no_label_on_another():
         boxes = [label.get_window_extent() for label in labels]
         assert all(upper.y0 >= lower.y1 for upper, lower in itertools.pairwise(boxes))
         assert all(box.x1 <= plot.bbox.x1 for box in boxes)
+
+
+def test_the_recorded_headline_has_a_curve_for_every_remedy():
+    headline = fxlab.load(ROOT / "data" / "results" / "headline.json")
+    assert {result.remedy for result in headline} == set(REMEDIES)
+    panels = [axes for axes in tokens_done(headline, "Tokens").axes if axes.get_visible()]
+    assert all(max(line.get_ydata()[-1] for line in axes.lines[1:]) > 10 for axes in panels)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import glob
 import os
 import shlex
@@ -87,7 +88,8 @@ class Record:
             wording.say(str(error))
 
     def _listen_for_the_end(self) -> None:
-        plain_exit, bootstrap = os._exit, BaseProcess._bootstrap  # type: ignore[attr-defined]
+        plain_exit, plain_signal = os._exit, signal.signal
+        bootstrap = BaseProcess._bootstrap  # type: ignore[attr-defined]
 
         def exit_now(status: int) -> None:
             try:
@@ -104,10 +106,16 @@ class Record:
                 try:
                     self.finish(-number)
                 finally:
-                    signal.signal(number, signal.SIG_DFL)
+                    plain_signal(number, signal.SIG_DFL)
                     signal.raise_signal(number)
 
+        def set_handler(signalnum: int, handler: Any) -> Any:
+            """A server that has shut down puts the default back, and then sends itself the signal again."""
+            is_default = signalnum == signal.SIGTERM and handler is signal.SIG_DFL
+            return plain_signal(signalnum, terminated if is_default else handler)
+
         atexit.register(self.finish)
+        signal.signal = functools.wraps(plain_signal)(set_handler)
         exit_now.__module__, exit_now.__qualname__ = "os", "_exit"  # so that it still pickles
         os._exit, BaseProcess._bootstrap = exit_now, run_process  # type: ignore[attr-defined, assignment]
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:

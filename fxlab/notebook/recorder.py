@@ -119,8 +119,6 @@ def _slim(result: Result) -> Result:
     unwanted = ["printed"] if result.get("device") == "cuda" else ["printed", "tracebacks"]
     if "workload" not in result:
         unwanted += ["timeline"]
-    elif result["workload"] == "attention" and not result.get("from_cold"):
-        unwanted += ["batch_ends"]
     return Result({key: value for key, value in result.items() if key not in unwanted})
 
 

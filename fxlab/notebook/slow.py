@@ -100,9 +100,7 @@ def headline(lab: Experiments) -> Results:
     arms.append({"arm": "a graph per thread", "racing_lengths": 0, **like_gpus})  # a race can overshoot
     found = lab.bench(arms, workload="attention", slices=5)
     order = [arm.get("arm", arm["remedy"]) for arm in arms]
-    return lab.gather(
-        ({**r, "from_cold": True} for r in sorted(found, key=lambda r: order.index(r.arm))), "bench"
-    )
+    return lab.gather(sorted(found, key=lambda result: order.index(result.arm)), "bench")
 
 
 @slow

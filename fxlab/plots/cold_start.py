@@ -6,6 +6,7 @@ import math
 import textwrap
 from typing import Any
 
+from ..errors import FxlabError
 from ..results import Result, Results
 from .drawable import require_results
 from .speed import wrapper_of
@@ -15,6 +16,8 @@ from .style import BLUE, GREY, ORANGE, RED, Plot, is_narrow, literal, new_plot, 
 @responsive
 def tokens_done(results: Results, title: str) -> Plot:
     require_results(results, "fxlab.bench", "workload", "arm", "outcome")
+    if not any(result.get("batch_ends") for result in results):
+        raise FxlabError("these results do not say when each batch ended")
     columns = min(2 if is_narrow() else 3, len(results))
     rows = math.ceil(len(results) / columns)
     source = (
