@@ -58,7 +58,7 @@ def _draw(axes: Any, result: Result) -> None:
     axes.step(times, done, where="post", color=RED if result.outcome == "crash" else BLUE, linewidth=1.6)
     began = {}
     for event in result.timeline:
-        t = event["t"]
+        t = min(event["t"], times[-1] or event["t"])  # the timeline's clock runs on between turns
         if event["what"] == "compile" and event["kind"] == "begin":
             began[event["thread"]] = t
         elif event["what"] == "compile":
