@@ -28,6 +28,7 @@ FIXED = {
     "dtype_stuck_after_load": "2.11 2.13 2.16",
     "many_threads_many_shapes": "2.11 2.13 2.16",
     "overlapping_make_fx": "2.11 2.13 2.16",
+    "print_beside_export": "2.11 2.13 2.16",
     "rng_rewound_by_compile": "2.11 2.13 2.16",
     "triton_autotune_cold": "2.11 2.13 2.16",
 }

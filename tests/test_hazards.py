@@ -90,7 +90,7 @@ def test_the_incident_and_its_control():
 def test_every_setting_that_a_compile_writes_back(runner, setting):
     options = {"python": runner.python, "hazard_options": {"setting": setting}}
     assert [fxlab.run("setting-stuck", name, **options).outcome for name in ("none", "guard")] == [
-        "wrong",
+        "crash" if setting == "precision" else "wrong",  # half restored, it cannot even be read
         "ok",
     ]
 

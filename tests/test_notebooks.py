@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
@@ -11,6 +10,7 @@ import pytest
 from conftest import ROOT, fxlab
 
 from fxlab import load
+from fxlab.privacy import scrub
 from fxlab.report.refresh import stamp
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -182,7 +182,8 @@ def test_results_come_as_json_and_csv_and_name_nobody(report):
     for path in [*report.glob("*.html"), *report.glob("results/*")]:
         text = re.sub(r"base64,[\w+/=]+", "", path.read_text())
         assert not re.search(rf"{Path.home()}/|{ROOT}|/tmp/\w", text), path
-        assert not re.search(rf"\b{re.escape(socket.gethostname())}\b", text), path
+        words = re.sub(r"(?s)<style>.*?</style>|<[^<>]*>", " ", text)
+        assert scrub(words) == words, path
     assert (
         json.loads((report / "results" / "race.json").read_text())["command"] == "fxlab report --device cpu"
     )

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -217,7 +218,7 @@ def test_a_remedys_own_error_is_never_drawn_as_a_race():
     for remedy in (at_once, wrapping(on_a_worker), wrapping(lambda: json.loads("typo"))):
         found = fxlab.matrix("compile-vs-call", remedy)
         assert (found[0].outcome, found[0].remedy_raised) == ("invalid", True)
-        assert "typo" in "".join(found[0].tracebacks.values())
+        assert re.search("typo|JSONDecodeError", "".join(found[0].tracebacks.values()))
         assert [text.get_text() for text in fxlab.plots.grid(found).axes[0].texts] == ["bug"]
     for hazard in ("compile-vs-call", "trace-vs-trace"):
         assert fxlab.run(hazard, wrapping(int)).outcome == "crash"

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from ..guard.random_state import generators
 from . import hooks, wording
 from .holds import POLL_SECONDS, Holds
 from .watcher import Watcher, own_stack
@@ -64,8 +65,10 @@ def listen(watcher: Watcher, holds: Holds | None) -> None:
         if (number := next(numbers)) > ALWAYS and number % THEN_EVERY and not holds:
             return None
         if holds and threading.active_count() > 1 and holding.acquire(blocking=False):
-            state, end = torch.get_rng_state(), time.monotonic() + HOLD_SECONDS * (next(held) < HELD)
-            while time.monotonic() < end and torch.equal(state, torch.get_rng_state()):
+            # Three, since a draw may only use up a normal sample that the generator had kept.
+            states, end = set[object](), time.monotonic() + HOLD_SECONDS * (next(held) < HELD)
+            while time.monotonic() < end and len(states) < 3:
+                states.add(hash(tuple(read() for name, read in generators().items() if name != "python")))
                 time.sleep(POLL_SECONDS)
             holding.release()
         stack, what = own_stack()[::-1], "recomputed a checkpoint, and got other values than its forward did"

@@ -17,6 +17,7 @@ from types import ModuleType
 
 from ..errors import FxlabError
 from ..guard.import_hook import after_import
+from .arming import patch_torch, watch
 from .plan import Plan
 
 
@@ -35,12 +36,12 @@ def launch(program: str, arguments: list[str], *, is_module: bool, guarded: bool
         from .record import own_file
 
         plan = plan._replace(record=str(own_file(record)))
-    watcher = plan.watch(["-m"] * is_module + [program, *arguments], is_child=False)
+    watcher = watch(plan, ["-m"] * is_module + [program, *arguments], is_child=False)
     plan.pass_on()
 
     def arm() -> None:
         # Torch reads environment variables as it loads, so the script must be the one to import it.
-        after_import("torch", lambda: plan.patch_torch(watcher))
+        after_import("torch", lambda: patch_torch(plan, watcher))
 
     previous_main = sys.modules["__main__"]  # noqa: F841 - its globals must outlive this call
     main = sys.modules["__main__"] = ModuleType("__main__")

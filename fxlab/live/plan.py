@@ -4,14 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
-
-from ..guard.import_hook import after_import
-
-if TYPE_CHECKING:
-    from .watcher import Watcher
+from typing import NamedTuple
 
 PLAN_VARIABLE = "FXLAB_EXEC"
 HOLD_VARIABLE = "FXLAB_HOLD"  # set by `fxlab check`
@@ -27,27 +21,3 @@ class Plan(NamedTuple):
         if self.guarded or self.record:
             os.environ[PLAN_VARIABLE] = json.dumps(self)
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOT, os.environ.get("PYTHONPATH")]))
-
-    def watch(self, command: list[str], is_child: bool) -> Watcher | None:
-        if self.record is None:
-            return None
-        from .watcher import Watcher
-
-        return Watcher(self, command, is_child)
-
-    def patch_torch(self, watcher: Watcher | None) -> None:
-        if self.guarded:
-            from .. import guard
-
-            guard.install()
-        if watcher:
-            from .probes import attach
-
-            attach(watcher, holding=HOLD_VARIABLE in os.environ)
-
-
-def join_as_child() -> None:
-    """A child that never imports torch is left alone, and so is one that is itself an fxlab command."""
-    plan, command = Plan(*json.loads(os.environ[PLAN_VARIABLE])), sys.orig_argv[1:]
-    if not any(os.path.basename(word) == "fxlab" or word.startswith("fxlab.") for word in command[:3]):
-        after_import("torch", lambda: plan.patch_torch(plan.watch(command, is_child=True)))

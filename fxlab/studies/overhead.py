@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ..hazards.compiling import step
+from ..live.arming import patch_torch, watch
 from ..live.plan import Plan
 from ..rig.child import set_up
 from .soak import new_function
@@ -29,7 +30,7 @@ def _serve(arm: str, pipe: Connection) -> None:
     set_up("guard" if "guard" in arm else "none")
     if "watch" in arm:
         plan = Plan("guard" in arm, os.path.join(os.environ["FXLAB_SCRATCH"], f"{arm}.json"), "")
-        plan.patch_torch(plan.watch([], is_child=False))
+        patch_torch(plan, watch(plan, [], is_child=False))
     torch.set_num_threads(1)
     x = torch.ones(4)
     functions = (

@@ -251,7 +251,7 @@ class Assembler:
         if wrapped_in(line) and not ANY_MESSAGE.search(line):
             last = self._closed[-1].exception if self._closed and not self._open else None
             if not (last and number - last.line < READ_AHEAD_LINES // 2 and wrapped_in(last.text)):
-                self._close(self._owner(prefix, number), _quote(number, text))
+                self._close(self._owner(prefix, number), _quote(number, text if wrapped_in(text) else line))
             return True
         if lines.EXCEPTION.match(text) and not text.endswith("Traceback:"):
             # One more exception than headers shows that the tangle holds a traceback whose start is lost.

@@ -20,4 +20,4 @@ if sys.version_info >= (3, 11) and "FXLAB_EXEC" in os.environ:
     spec = importlib.util.spec_from_file_location("fxlab", package)
     assert spec and spec.loader
     spec.loader.exec_module(sys.modules.setdefault("fxlab", importlib.util.module_from_spec(spec)))
-    importlib.import_module("fxlab.live.plan").join_as_child()
+    importlib.import_module("fxlab.live.arming").join_as_child()
