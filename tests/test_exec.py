@@ -234,3 +234,13 @@ def test_a_worker_that_shuts_down_as_uvicorn_does_is_not_killed(script, tmp_path
     assert fxlab("exec", "--record", tmp_path / "r.json", parent).stdout == "-15\n"
     result = load(tmp_path / "r.json")[0]
     assert (result.remedy, result.outcome, len(result.children)) == ("guard", "ok", 1)
+
+
+def test_a_compiles_own_draws_on_one_thread_are_no_finding(script, tmp_path):
+    path = script("""
+        import torch
+        for _ in range(2):
+            torch.compile(lambda x: x + 1, backend=lambda graph, _: (torch.rand(1), graph)[1])(torch.ones(1))
+    """)
+    fxlab("exec", "--no-guard", "--record", tmp_path / "r.json", path)
+    assert load(tmp_path / "r.json")[0].outcome == "ok"

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from ..guard.random_state import generators
 from . import hooks, wording
 from .holds import POLL_SECONDS, Holds
-from .watcher import Watcher, own_stack
+from .watcher import Watcher, other_threads, own_stack
 
 ELEMENTS, TOLERANCE = 257, 0.02  # dropout moves values far more than a kernel's order of summing does
 ALWAYS, THEN_EVERY = 50, 97  # when only watching, since a comparison waits for the device
@@ -64,7 +64,7 @@ def listen(watcher: Watcher, holds: Holds | None) -> None:
             return None
         if (number := next(numbers)) > ALWAYS and number % THEN_EVERY and not holds:
             return None
-        if holds and threading.active_count() > 1 and holding.acquire(blocking=False):
+        if holds and other_threads() and holding.acquire(blocking=False):
             # Three, since a draw may only use up a normal sample that the generator had kept.
             states, end = set[object](), time.monotonic() + HOLD_SECONDS * (next(held) < HELD)
             while time.monotonic() < end and len(states) < 3:
@@ -74,7 +74,7 @@ def listen(watcher: Watcher, holds: Holds | None) -> None:
         stack, what = own_stack()[::-1], "recomputed a checkpoint, and got other values than its forward did"
 
         def report() -> None:
-            if threading.active_count() > 1:  # on one thread it is the job's own doing
+            if other_threads():  # on one thread it is the job's own doing
                 watcher.report("checkpoint-mismatch", what, line=wording.users_line(stack))
 
         return report

@@ -14,7 +14,7 @@ from ..guard.random_state import generators
 from ..guard.rewriting import BODY
 from . import hooks
 from .holds import Holds
-from .watcher import Span, Watcher
+from .watcher import Span, Watcher, other_threads
 
 SETTERS = {
     "cpu": ("torch.random", "set_rng_state", "new_state"),
@@ -42,7 +42,7 @@ def listen(watcher: Watcher, holds: Holds | None) -> None:
             watcher.report(
                 "draws-rewound", f"compiled, which rewound another thread's draws ({name} generator)"
             )
-        elif by_dynamo and not holds and name != "python" and threading.active_count() > 1:
+        elif by_dynamo and not holds and name != "python" and other_threads():
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
                 is_rewind = ctypes.string_at(state.data_ptr(), state.numel()) != generators()[name]()
             if is_rewind:

@@ -20,7 +20,7 @@ from torch.fx import _symbolic_trace
 from ..guard.other_threads import cpu_seconds, stack_of
 from ..guard.rewriting import BODY
 from . import hooks
-from .watcher import Span, Watcher
+from .watcher import Span, Watcher, other_threads
 
 HOLD_SECONDS = 3.0
 POLL_SECONDS = 0.0001  # often enough to catch a thread in one short tensor operation
@@ -62,7 +62,7 @@ class Holds:
     def _then_hold(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         made = original(*args, **kwargs)
         for span in self.watcher.mine()[:1]:
-            if not span.held and threading.active_count() > 1:
+            if not span.held and other_threads():
                 span.held = True
                 self._traces[span.line] += span.what.startswith("trace")
                 if self._traces[span.line] <= HOLDS_FOR_EACH_LINE:
@@ -75,7 +75,7 @@ class Holds:
         while time.monotonic() + POLL_SECONDS < end:
             time.sleep(POLL_SECONDS)
             owed = False
-            for thread in set(threading.enumerate()) - {threading.current_thread()}:
+            for thread in other_threads():
                 stack = stack_of(thread)
                 if any(code.co_filename.endswith(QUEUES) for code in stack):
                     self.take_turn("waits to compile or trace", thread)

@@ -27,6 +27,7 @@ MAX_EVENTS = 5000
 MAX_FAILURES = 100  # of each kind
 RECENT_SECONDS = 0.5  # a holder may finish between the victim's error and our hearing of it
 SAVE_EVERY_SECONDS = 1.0
+HOUSEKEEPERS = ("InductorSubproc", "subproc_worker_timer", "fxlab-device-guard")
 HEARD = "_fxlab_heard"
 
 
@@ -123,7 +124,9 @@ class Watcher:
                 continue
             if known in (signatures.FX_CHECK, signatures.FOREIGN_MODULE) and self.is_tracing():
                 vars(error)[HEARD] = False  # by its own trace: a mistake, but no race
-            elif known.raised_in(codes[-1].co_filename, codes[-1].co_name) and threading.active_count() > 1:
+            elif known.raised_in(codes[-1].co_filename, codes[-1].co_name) and (
+                other_threads() or len(self._namesakes) > 1
+            ):
                 return known
         return None
 
@@ -210,6 +213,18 @@ class Watcher:
             start(child, command, *options)
 
         subprocess.Popen._execute_child = start_child  # type: ignore[attr-defined]
+
+
+def other_threads() -> list[threading.Thread]:
+    """The job's own. A compile starts housekeepers too, which never use torch."""
+    me = threading.current_thread()
+    return [
+        thread
+        for thread in threading.enumerate()
+        if thread is not me
+        and thread.name not in HOUSEKEEPERS
+        and not type(thread).__module__.startswith("tqdm")
+    ]
 
 
 def own_stack() -> traceback.StackSummary:
