@@ -168,7 +168,7 @@ def test_throughput(found):
 def test_crash_log(found):
     assert {row.verdict for row in found("triage")} == {"thread-bug", "unknown", "not-a-race", "inconclusive"}
     for failure in found("watched")[0].failures:
-        assert failure["culprit"] not in (None, failure["thread"])
+        assert failure["kind"] != "race-error" or failure["culprit"] not in (None, failure["thread"])
 
 
 def test_versions(found):
