@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import __version__
 from .errors import FxlabError
+from .showing import say
 
 if TYPE_CHECKING:
     from .results import Results
@@ -126,21 +127,18 @@ def main(argv: list[str] | None = None) -> int:
         commands = (_report, _lab, _matrix, _bench, _record, _triage, _check)
         return next(run for run in commands if run.__name__ == f"_{options.command}")(options)
     except FxlabError as error:
-        print(f"fxlab: {error}", file=sys.stderr)
+        say(str(error))
         return 2
     except KeyboardInterrupt:
         if options.command == "exec":
             raise
-        print("fxlab: interrupted", file=sys.stderr)
+        say("interrupted")
         return INTERRUPTED
     except BrokenPipeError:  # as in `fxlab triage log | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except ModuleNotFoundError as error:
-        print(
-            f"fxlab: `{options.command}` needs {error.name}; install fxlab with its dependencies",
-            file=sys.stderr,
-        )
+        say(f"`{options.command}` needs {error.name}; install fxlab with its dependencies")
         return 2
 
 

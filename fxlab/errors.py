@@ -1,10 +1,19 @@
 """The one error that means "the request was bad", which the command line prints without a traceback."""
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 
 
 class FxlabError(ValueError):
     """Bad input, or something missing from this machine. The message names the cause."""
+
+
+@contextlib.contextmanager
+def file_errors(prefix: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FxlabError(f"{prefix}: {error.strerror}") from error
 
 
 def require_choice(what: str, value: object, valid: Collection[str]) -> None:

@@ -13,8 +13,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .errors import FxlabError, require_choice
+from .errors import FxlabError, file_errors, require_choice
 from .paths import write_atomically
+from .showing import without_math
 
 if TYPE_CHECKING:
     import pandas
@@ -52,7 +53,7 @@ class Result(dict[str, Any]):
                 f"<details><summary>Traceback of {html.escape(thread)}</summary>"
                 f"<pre>{html.escape(text)}</pre></details>"
             )
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+        return without_math("".join(parts))
 
 
 class Results(list[Result]):
@@ -130,18 +131,14 @@ class Results(list[Result]):
         return text.getvalue()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        try:
+        with file_errors(f"cannot write {path}"):
             if Path(path).exists() and not Path(path).is_file():  # a rename would replace even /dev/null
                 raise FxlabError(f"cannot write {path}: it is not a plain file")
             write_atomically(Path(path), self.to_json())
-        except OSError as error:
-            raise FxlabError(f"cannot write {path}: {error.strerror}") from error
 
     def _repr_html_(self) -> str:
         table = self.frame().to_html(index=False, na_rep="", border=0)
-        return (
-            f'<div class="tex2jax_ignore mathjax_ignore">{table}<p>{html.escape(self.provenance)}</p></div>'
-        )
+        return without_math(f"{table}<p>{html.escape(self.provenance)}</p>")
 
 
 def spreadsheet_safe(value: object) -> object:
@@ -151,10 +148,10 @@ def spreadsheet_safe(value: object) -> object:
 
 def load(path: str | os.PathLike[str]) -> Results:
     """Open results stored by `--json`, a report, `Results.save` or `fxlab exec --watch`."""
+    with file_errors(f"cannot read {path}"):
+        stored = Path(path).read_bytes()
     try:
-        document = json.loads(Path(path).read_bytes())
-    except OSError as error:
-        raise FxlabError(f"cannot read {path}: {error.strerror}") from error
+        document = json.loads(stored)
     except (ValueError, RecursionError) as error:
         raise FxlabError(f"{path} is damaged, or is not JSON: {error}") from error
     if not isinstance(document, dict) or type(document.get("format")) is not int or document["format"] < 1:

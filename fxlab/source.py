@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .errors import FxlabError
+from .errors import FxlabError, file_errors
 from .paths import PACKAGE
+from .showing import without_math
 
 __all__ = ["Listing", "find", "flag_uses"]
 
@@ -83,10 +84,10 @@ class Listing:
             f"{line.removeprefix(indent)}</span>"
             for number, line in self._rows(coloured.split("\n"))
         ]
-        return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><code>{html.escape(self.file)}</code>'
+        return without_math(
+            f"<code>{html.escape(self.file)}</code>"
             '<pre style="background:#f8f8f8;color:#222;padding:.5em 0;overflow-x:auto;white-space:pre">'
-            f"{''.join(rows)}</pre></div>"
+            f"{''.join(rows)}</pre>"
         )
 
 
@@ -94,10 +95,8 @@ def find(name: str, file: str | None = None, folder: Folder = None) -> Listing:
     """A function or class, such as "Tracer.trace". `file` is relative to `folder`, by default this torch."""
     file = file or HOMES.get(name, FLAG_HOME)
     root = _torch_folder(folder)
-    try:
+    with file_errors(f"cannot read {root.name}/{file}"):
         text = (root / file).read_text(encoding="utf-8")
-    except OSError as error:
-        raise FxlabError(f"cannot read {root.name}/{file}: {error.strerror}") from error
     found = dict(_definitions(ast.parse(text)))
     matches = [name] if name in found else [qualname for qualname in found if qualname.endswith(f".{name}")]
     if len(matches) != 1:

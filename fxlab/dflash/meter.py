@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 
 from .. import timeline
+from ..isolation.jobs import wait_until
 from .settings import Settings
 
 TURN_SECONDS = 7200  # every other arm compiles in the meantime
@@ -65,11 +65,8 @@ def _wait_for_turn(index: int) -> None:
     """A machine's speed drifts over seconds, so arms are compared in turns; see experiment.throughput."""
     folder = Path(os.environ["FXLAB_SCRATCH"])
     (folder / f"ready-{index}").touch()
-    deadline = time.monotonic() + TURN_SECONDS
-    while not (folder / f"go-{index}").exists():
-        if time.monotonic() > deadline:
-            raise TimeoutError("this arm of the benchmark never got its turn")
-        time.sleep(0.05)
+    if not wait_until((folder / f"go-{index}").exists, TURN_SECONDS, poll=0.05):
+        raise TimeoutError("this arm of the benchmark never got its turn")
 
 
 def measure(settings: Settings, laps: list[Lap], deaths: dict[str, str]) -> dict[str, Any]:

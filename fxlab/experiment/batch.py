@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable
 from typing import Any
 
 from ..errors import FxlabError
 from ..results import Result, Results
+from ..showing import say
 
 
 def collect(
@@ -20,22 +20,17 @@ def collect(
             if progress:
                 what = result.get("hazard") or result.workload
                 subject = f"{what} under {result.get('arm', result.remedy)}"
-                print(f"[{len(results)}/{total}] {subject}: {result.outcome}", file=sys.stderr, flush=True)
+                say(f"[{len(results)}/{total}] {subject}: {result.outcome}", prefix="")
     except KeyboardInterrupt:
         results.header["interrupted"] = True
-        print(f"fxlab: interrupted; keeping {len(results)} of {total} results", file=sys.stderr)
+        say(f"interrupted; keeping {len(results)} of {total} results")
     return results
 
 
 def as_list(what: str, value: Any, default: Iterable[Any]) -> list[Any]:
     """One item, several, or None for the default."""
-    items = list(
-        default
-        if value is None
-        else value
-        if isinstance(value, Iterable) and not isinstance(value, str)
-        else [value]
-    )
+    value = default if value is None else value
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not items:
         raise FxlabError(f"no {what} given")
     return items

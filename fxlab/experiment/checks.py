@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import shlex
 import signal
-import sys
 import tempfile
 import time
 from collections import deque
@@ -24,14 +24,13 @@ from ..live.launcher import require_script
 from ..live.plan import HOLD_VARIABLE
 from ..privacy import scrub
 from ..results import Result, Results, load
+from ..showing import say
 from ..tracebacks import triage
 
 STOP_SECONDS = 20  # from SIGTERM to SIGKILL
 IDLE_SECONDS, IDLE_CPU_SECONDS = 60, 1.0
 
-
-def _say(line: str) -> None:
-    print(f"fxlab check: {line}", file=sys.stderr, flush=True)
+_tell = functools.partial(say, prefix="fxlab check: ")
 
 
 def check(
@@ -40,19 +39,19 @@ def check(
     is_module: bool = False,
     python: str | None = None,
     seconds: float | None = None,
-    say: Callable[[str], None] = _say,
+    tell: Callable[[str], None] = _tell,
 ) -> Results:
     if seconds is not None and not 0 < seconds < math.inf:
         raise FxlabError(f"seconds must be a number above 0, not {seconds}")
     if not is_module:
         require_script(words[0])
     runner, job = runner_for(python=python), ["-m"] * is_module + words
-    say(f"this runs `{shlex.join(job)}` twice, plain and guarded. Whatever it does, it does twice.")
+    tell(f"this runs `{shlex.join(job)}` twice, plain and guarded. Whatever it does, it does twice.")
     environment, start = runner.environment, time.perf_counter()
     with tempfile.TemporaryDirectory(prefix="fxlab-check-") as folder:
         runs = {}
         for name in ("plain", "guarded"):
-            say(f"the {name} run has begun")
+            tell(f"the {name} run has begun")
             runs[name] = _run(runner, job, Path(folder), name, seconds)
     about = {"job": shlex.join(job), "torch": environment["torch"], **verdicts.judge(**runs)}
     result = scrub({**about, "seconds": round(time.perf_counter() - start, 1), "runs": runs})

@@ -6,7 +6,6 @@ import dataclasses
 import os
 import random
 import shutil
-import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
@@ -21,6 +20,7 @@ from ..isolation import usage
 from ..isolation.jobs import ForkServer, Job
 from ..isolation.runner import Runner, runner_for
 from ..results import Result, Results
+from ..showing import say
 from .batch import as_list, collect
 
 REMEDIES = (*registry.REMEDIES, "processes")
@@ -140,7 +140,7 @@ def _one_repeat(
         waiting = []
         for number, arm in enumerate(arms):
             if progress:
-                print(f"warming up: {arm.label}", file=sys.stderr, flush=True)
+                say(f"warming up: {arm.label}", prefix="")
             arm = arm._replace(settings=dataclasses.replace(arm.settings, seed=arm.settings.seed + index))
             job = _start(runner, server, arm, os.path.join(caches, str(number)), timeout)
             memory = _Peak(job, arm)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import fcntl
 import importlib.metadata
 import os
 import re
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 from ..errors import FxlabError
 from ..paths import cache
+from ..showing import say
 
 BUILD_SECONDS = 3600
 OLDEST_TORCH = (2, 11)
@@ -48,46 +47,34 @@ def _installed_torch() -> str | None:
 
 
 def _environment(version: str) -> Path:
+    import filelock  # torch brings it
+
     folder = cache() / "envs" / f"torch-{version}-py{sys.version_info.major}.{sys.version_info.minor}"
     python, complete = folder / "bin" / "python", folder / "complete"
     if complete.exists() and python.exists():
         return python
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with (folder.parent / f"{folder.name}.lock").open("w") as lock:
-        _wait_for(lock.fileno(), version)
-        if not (complete.exists() and python.exists()):
-            print(f"fxlab: building an environment for torch {version} in {folder}", file=sys.stderr)
-            print(
-                "fxlab: this happens once, and takes several gigabytes of download and disk", file=sys.stderr
-            )
-            try:
-                shutil.rmtree(folder, ignore_errors=True)
-                _uv(version, "venv", "--python", sys.executable, str(folder))
-                _uv(
-                    version,
-                    "pip",
-                    "install",
-                    "--compile-bytecode",
-                    "--python",
-                    str(python),
-                    f"torch=={version}",
-                    "numpy",
-                )
-            except BaseException:
-                shutil.rmtree(folder, ignore_errors=True)
-                raise
-            complete.touch()
+    try:
+        with filelock.FileLock(f"{folder}.lock", timeout=BUILD_SECONDS):
+            if not (complete.exists() and python.exists()):
+                _build(version, folder, python)
+                complete.touch()
+    except filelock.Timeout:
+        raise FxlabError(f"another fxlab has been installing torch {version} for an hour") from None
     return python
 
 
-def _wait_for(lock: int, version: str) -> None:
-    deadline = time.monotonic() + BUILD_SECONDS
-    while time.monotonic() < deadline:
-        try:
-            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            time.sleep(1)
-    raise FxlabError(f"another fxlab has been building the environment for torch {version} for an hour")
+def _build(version: str, folder: Path, python: Path) -> None:
+    say(f"building an environment for torch {version} in {folder}")
+    say("this happens once, and takes several gigabytes of download and disk")
+    packages = f"torch=={version}", "numpy"
+    try:
+        shutil.rmtree(folder, ignore_errors=True)
+        _uv(version, "venv", "--python", sys.executable, str(folder))
+        _uv(version, "pip", "install", "--compile-bytecode", f"--python={python}", *packages)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
 
 
 def _uv(version: str, *arguments: str) -> None:

@@ -10,7 +10,6 @@ import pickle
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -20,16 +19,17 @@ from typing import Any
 from ..errors import FxlabError
 from ..paths import PACKAGE
 from ..privacy import scrub
+from ..showing import say
 
 START_SECONDS = 300
 
 
-def wait_until(condition: Callable[[], bool], timeout: float) -> bool:
+def wait_until(condition: Callable[[], bool], timeout: float, poll: float = 0.005) -> bool:
     deadline = time.monotonic() + timeout
     while not condition():
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.005)
+        time.sleep(poll)
     return True
 
 
@@ -143,7 +143,7 @@ class Job:
     def _announce_deaths(self) -> None:
         for event in self._read_new_events():
             if "traceback" in event:
-                print(f"{event['thread']} died:\n{event['traceback']}", file=sys.stderr, flush=True)
+                say(f"{event['thread']} died:\n{event['traceback']}", prefix="")
 
     def wait(self, signal_file: str = "status", announce_deaths: bool = False) -> None:
         """Until the job writes that file, or ends. If it takes too long it is stopped, as a hang."""

@@ -16,7 +16,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from ..errors import FxlabError
+from ..errors import FxlabError, file_errors
 from ..results import Results, load
 from . import wording
 from .plan import Plan
@@ -31,11 +31,9 @@ def own_file(wanted: Path) -> Path:
     rank = os.environ.get("RANK", "")
     if rank.isdigit() and os.environ.get("WORLD_SIZE", "1") != "1":  # torchrun gives all ranks one command
         path = path.parent / f"{path.stem}.rank{rank}{path.suffix}"
-    try:
+    with file_errors(f"cannot use {path} for the record"):
         if path.exists() and not _may_replace(path):
             raise FxlabError(f"--record would overwrite {path}, which is not a watch record; name a new file")
-    except OSError as error:
-        raise FxlabError(f"cannot use {path} for the record: {error.strerror}") from error
     return path
 
 

@@ -73,13 +73,18 @@ def failure(found: dict[str, Any], stack: Sequence[FrameSummary], events: list[d
     return "\n".join(lines)
 
 
+def finding(found: dict[str, Any]) -> tuple[str, list[str]]:
+    """What happened, and where each thread was."""
+    times = f" ({found['times']} times)" * (found["times"] > 1)
+    places = ((found["thread"], found.get("line")), (found.get("culprit"), found.get("culprit_line")))
+    return headline(found) + times, [f"{thread} was at {line}" for thread, line in places if line]
+
+
 def checked(result: dict[str, Any]) -> str:
     lines = [f"{result['verdict']}: {result['detail']}"]
     for found in result["findings"]:
-        times = f" ({found['times']} times)" * (found["times"] > 1)
-        lines += ["", f"[{found['run']}] {headline(found)}{times}"]
-        places = ((found["thread"], found.get("line")), (found.get("culprit"), found.get("culprit_line")))
-        lines += [f"    {thread} was at {line}" for thread, line in places if line]
+        what, places = finding(found)
+        lines += ["", f"[{found['run']}] {what}", *(f"    {place}" for place in places)]
     for name, run in result["runs"].items():
         if stacks := run["tracebacks"].get("every thread"):
             lines += ["", f"Every thread's stack, in the {name} run:", stacks]

@@ -7,8 +7,9 @@ import html
 from IPython.display import HTML, display
 
 from .. import plots
-from ..live.wording import headline
+from ..live.wording import finding
 from ..results import Result, Results
+from ..showing import without_math
 from .lab import note
 
 
@@ -23,17 +24,15 @@ def verdict(found: Results) -> None:
 def findings(found: Results) -> None:
     parts = []
     for each in found[0].findings:
-        times = f" ({each['times']} times)" * (each["times"] > 1)
-        parts.append(f"<p><b>{each['run'].capitalize()}:</b> {html.escape(headline(each) + times)}</p>")
-        places = ((each["thread"], each.get("line")), (each.get("culprit"), each.get("culprit_line")))
-        parts += [_block(f"{thread} was at {line}") for thread, line in places if line]
+        what, places = finding(each)
+        parts += [f"<p><b>{each['run'].capitalize()}:</b> {html.escape(what)}</p>", *map(_block, places)]
     for name, run in found[0].runs.items():
         folded = {f"the traceback of {thread}": text for thread, text in run["tracebacks"].items()}
         for what, text in {**folded, "the end of its output": run.get("printed")}.items():
             summary = f"<summary>{name.capitalize()} run: {html.escape(what)}</summary>"
             parts += [f"<details>{summary}{_block(text)}</details>"] if text else []
     body = "<p>Nothing was seen to go wrong.</p>" * (not found[0].findings) + "".join(parts)
-    display(HTML(f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'))
+    display(HTML(without_math(body)))
 
 
 def timelines(found: Results) -> None:

@@ -61,7 +61,7 @@ class Experiments:
         return self._done(scripts.run_script(script, remedy, python=self._runner.python, **options))
 
     def check_job(self, script: str | Path) -> Results:
-        return self._done(checks.check([os.fspath(script)], python=self._runner.python, say=lambda _: None))
+        return self._done(checks.check([os.fspath(script)], python=self._runner.python, tell=lambda _: None))
 
     def matrix(self, hazards: Any = None, remedies: Any = None, **options: Any) -> Results:
         options.setdefault("device", self.device)

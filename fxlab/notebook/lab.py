@@ -19,6 +19,7 @@ from IPython.display import HTML, display
 from .. import plots
 from ..paths import shipped
 from ..results import RESULTS_VARIABLE, Result, Results
+from ..showing import without_math
 from . import parameters
 from .experiments import Experiments
 from .progress import Progress
@@ -212,7 +213,7 @@ def table(rows: Iterable[dict[str, Any]], *columns: str) -> HTML:
     names = columns or tuple(dict.fromkeys(key for row in found for key in row))
     frame = pandas.DataFrame([[_cell(row.get(name)) for name in names] for row in found], columns=names)
     markup = re.sub("<(t[dh])>", r'<\1 style="text-align:left">', frame.to_html(index=False, border=0))
-    return HTML(f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>')
+    return HTML(without_math(markup))
 
 
 def _cell(value: object) -> str:

@@ -6,16 +6,16 @@ import contextlib
 import itertools
 import math
 import signal
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import FxlabError
+from ..errors import FxlabError, file_errors
 from ..experiment.batch import as_list
 from ..hazards import HAZARDS
 from ..remedies import REMEDIES
 from ..results import Result, Results, load
+from ..showing import say
 from .experiments import Experiments
 
 STOPPING_SECONDS = 12  # kept back from the time allowed, for ending the children
@@ -37,19 +37,17 @@ def record(recordings: Recordings, folder: Path, device: str, minutes: float | N
     left = list(recordings)
     with contextlib.suppress(OutOfTime), _time_limit(minutes):
         lab = Experiments("full", device)
-        try:
+        with file_errors(f"cannot write to {folder}"):
             folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise FxlabError(f"cannot write to {folder}: {error.strerror}") from error
         for name, make in recordings.items():
             journal = _Journal(folder / file_name(name, lab.device), name, lab)
             if not journal.complete:
-                _say(f"recording {name}")
+                say(f"recording {name}")
                 journal.save(make(_Journalled(journal, lab.device)), complete=True)
-            _say(f"{name} is complete, in {journal.path}")
+            say(f"{name} is complete, in {journal.path}")
             left.remove(name)
     if left:
-        _say(f"out of time; the same command goes on with: {', '.join(left)}")
+        say(f"out of time; the same command goes on with: {', '.join(left)}")
     return left
 
 
@@ -97,9 +95,7 @@ class _Journal:
         if not found:
             for result in self._done[-1][1]:
                 subject = [result.get(key) for key in ("hazard", "script", "study", "arm")]
-                _say(
-                    f"  {next(filter(None, subject), '')} ({result.get('remedy', 'none')}): {result.outcome}"
-                )
+                say(f"  {next(filter(None, subject), '')} ({result.get('remedy', 'none')}): {result.outcome}")
             self.save(
                 [result for _, results in self._done + self._earlier for result in results], complete=False
             )
@@ -158,7 +154,3 @@ class _Journalled(Experiments):
         arms, bench, first = list(arms), super().bench, settings.pop("seed", 0)
         steps = (self._step(bench, arms, timeout=timeout, seed=first + n, **settings) for n in range(repeat))
         return self.gather(itertools.chain.from_iterable(steps), "bench")
-
-
-def _say(line: str) -> None:
-    print(f"fxlab: {line}", file=sys.stderr, flush=True)

@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import FxlabError
 from ..results import Result, Results
 from .drawable import require_results
-from .speed import wrapper_of
+from .speed import shade_compiles, wrapper_of
 from .style import BLUE, GREY, ORANGE, RED, Plot, is_narrow, literal, new_plot, responsive, tidy
 
 
@@ -56,14 +56,11 @@ def _curve(result: Result) -> tuple[list[float], list[float]]:
 def _draw(axes: Any, result: Result) -> None:
     times, done = _curve(result)
     axes.step(times, done, where="post", color=RED if result.outcome == "crash" else BLUE, linewidth=1.6)
-    began = {}
-    for event in result.timeline:
-        t = min(event["t"], times[-1] or event["t"])  # the timeline's clock runs on between turns
-        if event["what"] == "compile" and event["kind"] == "begin":
-            began[event["thread"]] = t
-        elif event["what"] == "compile":
-            axes.axvspan(began[event["thread"]], t, color="#DDDDDD", linewidth=0, zorder=0)
-        elif event["kind"] == "error" or event["what"] == "runs unfused":
+    # The timeline's clock runs on between turns.
+    events = [{**event, "t": min(event["t"], times[-1] or event["t"])} for event in result.timeline]
+    shade_compiles(axes, events)
+    for event in events:
+        if event["kind"] == "error" or event["what"] == "runs unfused":
             marker, colour = ("X", RED) if event["kind"] == "error" else ("v", ORANGE)
-            height = done[sum(time <= t for time in times[1:])]
-            axes.plot(t, height, marker, color=colour, markersize=8, clip_on=False, zorder=5)
+            height = done[sum(time <= event["t"] for time in times[1:])]
+            axes.plot(event["t"], height, marker, color=colour, markersize=8, clip_on=False, zorder=5)

@@ -147,14 +147,19 @@ def over_time(results: Results, title: str) -> Plot:
     return plot
 
 
-def _draw_run(axes: Any, result: Result) -> None:
+def shade_compiles(axes: Any, events: list[dict[str, Any]]) -> None:
     began: dict[str, float] = {}
-    for event in result.timeline:
+    for event in events:
         if event["what"] == "compile" and event["kind"] == "begin":
             began[event["thread"]] = event["t"]
         elif event["what"] == "compile":
-            axes.axvspan(began[event["thread"]], event["t"], color="#DDDDDD", linewidth=0)
-        elif event["kind"] == "error":
+            axes.axvspan(began[event["thread"]], event["t"], color="#DDDDDD", linewidth=0, zorder=0)
+
+
+def _draw_run(axes: Any, result: Result) -> None:
+    shade_compiles(axes, result.timeline)
+    for event in result.timeline:
+        if event["kind"] == "error":
             axes.plot(event["t"], 0, "X", color=RED, markersize=11, clip_on=False, zorder=5)
             axes.annotate(
                 event["thread"], (event["t"], 0), (7, 7), textcoords="offset points", color=RED, fontsize=8

@@ -55,16 +55,7 @@ class Remedy:
         self.warm: str | None = getattr(hooks, "WARM", None)
         self._when, self._options, self.applied = when, options, False
 
-    def before_import(self) -> None:
-        self._land("before-import")
-
-    def after_import(self) -> None:
-        self._land("after-import")
-
-    def after_wrap(self) -> None:
-        self._land("after-wrap")
-
-    def _land(self, moment: str) -> None:
+    def reach(self, moment: str) -> None:
         if moment != self._when or self.applied:
             return
         self.applied = True

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-import sys
 import tempfile
 from pathlib import Path
 
-from ..errors import FxlabError
+from ..errors import FxlabError, file_errors
 from ..paths import write_atomically
 from ..privacy import scrub
 from ..results import RESULTS_VARIABLE, Results
+from ..showing import say
 from .execute import execute
 from .jupyter import find_notebooks, use_own_kernel
 from .pages import GENERATOR, templates
@@ -19,7 +19,7 @@ MARKS = {"check.html": GENERATOR, "check.json": '"kind": "check"'}
 
 
 def require_room(folder: Path) -> None:
-    try:
+    with file_errors(f"cannot write to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
         for name, mark in MARKS.items():
@@ -27,8 +27,6 @@ def require_room(folder: Path) -> None:
                 raise FxlabError(
                     f"{path} was not written by fxlab; move it, or choose another folder with -o"
                 )
-    except OSError as error:
-        raise FxlabError(f"cannot write to {folder}: {error.strerror}") from error
 
 
 def write(results: Results, folder: Path) -> None:
@@ -45,4 +43,4 @@ def write(results: Results, folder: Path) -> None:
         raise FxlabError(f"the check is in {record}, but its page failed: {page.error}")
     text = templates().get_template("job.html").render(page=page, result=shared[0], command=shared.command)
     write_atomically(folder / "check.html", text)
-    print(f"fxlab: open {folder / 'check.html'}", file=sys.stderr)
+    say(f"open {folder / 'check.html'}")

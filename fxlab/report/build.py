@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import os
 import shutil
-import sys
 import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
 
 from ..dflash.devices import resolve
-from ..errors import FxlabError
+from ..errors import FxlabError, file_errors
 from ..experiment.throughput import require_compiler
 from ..isolation.runner import runner_for
 from ..privacy import scrub
 from ..results import RESULTS_VARIABLE
+from ..showing import say
 from .jupyter import find_notebooks, use_own_kernel
 from .pages import render
 from .publish import earlier_report, pageless, publish, refuse_to_overwrite
@@ -33,11 +33,9 @@ def build(names: list[str], folder: Path, parameters: dict[str, str], single_fil
     runner.close()
     device = resolve(parameters["device"], len(environment["gpus"]))
     use_own_kernel()
-    try:
+    with file_errors(f"cannot write to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         staging = Path(tempfile.mkdtemp(prefix=".building-", dir=folder)).absolute()
-    except OSError as error:
-        raise FxlabError(f"cannot write to {folder}: {error.strerror}") from error
     keep_staging = False
     try:
         results = staging / "results"
@@ -69,8 +67,5 @@ def build(names: list[str], folder: Path, parameters: dict[str, str], single_fil
         if not keep_staging:
             shutil.rmtree(staging, ignore_errors=True)
     failed = [page.name for page in executed if page.error]
-    print(
-        f"fxlab: open {folder / 'index.html'}" + f"; failed: {', '.join(failed)}" * bool(failed),
-        file=sys.stderr,
-    )
+    say(f"open {folder / 'index.html'}" + f"; failed: {', '.join(failed)}" * bool(failed))
     return 1 if failed else 0

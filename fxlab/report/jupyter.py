@@ -8,8 +8,9 @@ import shutil
 import sys
 from pathlib import Path
 
-from ..errors import FxlabError
+from ..errors import FxlabError, file_errors
 from ..paths import PACKAGE, cache, shipped, write_atomically
+from ..showing import say
 
 FIRST_PAGE = "00_findings.ipynb"
 
@@ -55,14 +56,12 @@ def open_lab(folder: Path | None, jupyter_options: list[str]) -> int:
 
     installed = shipped("notebooks").is_relative_to(PACKAGE)
     folder = folder or (Path("fxlab-notebooks") if installed else shipped("notebooks"))
-    try:
+    with file_errors(f"cannot put the notebooks in {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         for notebook in shipped_notebooks():
             if not (folder / notebook.name).exists():
                 shutil.copyfile(notebook, folder / notebook.name)
-    except OSError as error:
-        raise FxlabError(f"cannot put the notebooks in {folder}: {error.strerror}") from error
     use_own_kernel()
-    print(f"fxlab: the notebooks are in {folder.resolve()}", file=sys.stderr, flush=True)
+    say(f"the notebooks are in {folder.resolve()}")
     place = [f"--ServerApp.root_dir={folder.resolve()}", f"--LabApp.default_url=/lab/tree/{FIRST_PAGE}"]
     os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", *place, *jupyter_options])

@@ -17,6 +17,7 @@ from typing import Any
 import nbformat
 
 from ..isolation.fork_server import die_with_parent
+from ..showing import say
 from .execute import Executed, execute
 from .jupyter import shipped_notebooks
 
@@ -43,13 +44,13 @@ def run_all(
     def finish(page: Executed) -> None:
         pages[page.name] = page
         ending = f"FAILED: {page.error}" if page.error else "ok"
-        _say(f"[{len(pages)}/{len(paths)}] {page.name}: {ending} ({page.seconds:.0f} s)")
+        say(f"[{len(pages)}/{len(paths)}] {page.name}: {ending} ({page.seconds:.0f} s)", prefix="")
 
     if len(paired) > 1:
         _in_lanes(paired, parameters, folder, finish)
     for path in paths:
         if path.stem not in pages:
-            _say(f"running {path.stem}")
+            say(f"running {path.stem}", prefix="")
             finish(execute(path, parameters, folder, progress_bar=sys.stderr.isatty()))
     return [pages[path.stem] for path in paths]
 
@@ -65,7 +66,7 @@ def _in_lanes(
             while waiting or running:
                 while waiting and len(running) < LANES:
                     path = waiting.pop(0)
-                    _say(f"running {path.stem}")
+                    say(f"running {path.stem}", prefix="")
                     arguments = (path, parameters, folder, Path(answers, path.stem))
                     lane = multiprocessing.get_context("fork").Process(target=_lane, args=arguments)
                     lane.start()
@@ -94,7 +95,3 @@ def _answer(answer: Path, status: int) -> Executed:
         return pickle.loads(answer.read_bytes())
     error = f"the process that ran it was stopped, with status {status}"
     return Executed(answer.name, nbformat.v4.new_notebook(), error, 0)
-
-
-def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)

@@ -10,10 +10,10 @@ def set_up(
 ) -> remedies.Remedy:
     """Import dynamo and land the remedy. Unless its guard is kept, `device-guard` strikes as threads exit."""
     chosen = remedies.load(remedy, when, options)
-    chosen.before_import()
+    chosen.reach("before-import")
     import torch._dynamo
 
     if keep_device_guard:
         getattr(torch._C, "_ensureCUDADeviceGuardSet", lambda: None)()
-    chosen.after_import()
+    chosen.reach("after-import")
     return chosen

@@ -1,4 +1,4 @@
-"""The drafter threads: start them, report a death at once, and let the living meet."""
+"""An experiment's threads: start them, report a death at once, and let the living meet."""
 
 from __future__ import annotations
 
@@ -11,6 +11,17 @@ from .. import timeline
 from ..outcomes import summary
 
 WAIT_SECONDS = 900
+
+
+def daemon(name: str, target: Callable[..., object], *args: object) -> threading.Thread:
+    return threading.Thread(target=target, args=args, name=name, daemon=True)
+
+
+def run_to_the_end(*threads: threading.Thread) -> None:
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()  # the runner's timeout ends this wait, and keeps every thread's stack
 
 
 class Crew:
@@ -36,14 +47,8 @@ class Crew:
                     self._alive.discard(worker)
                     self._close_meeting_if_complete()
 
-        self.threads = [
-            threading.Thread(target=work_or_report, args=(worker,), name=f"drafter-{worker}", daemon=True)
-            for worker in range(self.size)
-        ]
-        for thread in self.threads:
-            thread.start()
-        for thread in self.threads:
-            thread.join()  # the runner's timeout ends this wait, and keeps every thread's stack
+        self.threads = [daemon(f"drafter-{worker}", work_or_report, worker) for worker in range(self.size)]
+        run_to_the_end(*self.threads)
 
     def meet(self, worker: int, offer: Any = None) -> list[Any]:
         """Wait for every drafter that is still alive, and return their offers, in drafter order."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dis
 import functools
 import itertools
@@ -11,6 +10,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from types import CodeType, FrameType
 from typing import Any, Literal
 
@@ -36,23 +36,28 @@ def hold(
     return "done"
 
 
-@contextlib.contextmanager
-def at_each(event: str, name: str, action: Callable[[int], object]) -> Iterator[None]:
-    """Call action(n) at this thread's nth profiler event for the function of that name."""
+@contextmanager
+def listening(listener: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    """Give this thread's profiler events to a listener, which dynamo must not compile."""
     from torch._dynamo.eval_frame import skip_code
 
+    skip_code(listener.__code__)
+    sys.setprofile(listener)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def at_each(event: str, name: str, action: Callable[[int], object]) -> AbstractContextManager[None]:
+    """Call action(n) at this thread's nth profiler event for the function of that name."""
     count = itertools.count(1)
 
     def listen(frame: FrameType, happened: str, function: Any) -> None:
         if happened == event and name == (function.__name__ if event[:2] == "c_" else frame.f_code.co_name):
             action(next(count))
 
-    skip_code(listen.__code__)
-    sys.setprofile(listen)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
+    return listening(listen)
 
 
 def in_trace() -> bool:

@@ -15,6 +15,7 @@ from ..environment import gpu_count
 from ..outcomes import Invalid, Outcome, Uncompiled, Wrong, summary
 from ..remedies import Remedy
 from . import gates
+from .crew import daemon, run_to_the_end
 
 Action = Callable[[], object]
 
@@ -64,7 +65,7 @@ class Stage:
             return run
 
         fast = self.remedy.wrap(torch.compile(function, backend=backend, **options), function)
-        self.remedy.after_wrap()
+        self.remedy.reach("after-wrap")
         return fast
 
     def observe(self, fast: Any, x: Any) -> tuple[Any, bool]:
@@ -135,8 +136,8 @@ class Stage:
             hold()
             stand_by()
         else:
-            self._bystanders = [self._start("bystander", stand_by)]
-            self._join(self._start("holder", hold), *self._bystanders)
+            self._bystanders = [daemon("bystander", stand_by)]
+            run_to_the_end(*self._bystanders, daemon("holder", hold))
         if not self._reached:
             self.failures.append(("", Invalid("the holder never reached its gate")))
 
@@ -145,16 +146,7 @@ class Stage:
         if self.one_thread:
             self._act(action)
         else:
-            self._join(self._start(name, lambda: self._act(action)))
-
-    def _start(self, name: str, target: Action) -> threading.Thread:
-        thread = threading.Thread(target=target, name=name, daemon=True)
-        thread.start()
-        return thread
-
-    def _join(self, *threads: threading.Thread) -> None:
-        for thread in threads:
-            thread.join()  # the runner's timeout ends this wait, and keeps every thread's stack
+            run_to_the_end(daemon(name, self._act, action))
 
     def _act(self, action: Action) -> None:
         try:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any
 
 import torch
-from torch._dynamo.eval_frame import skip_code
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ..dflash.process_setup import configure_process
@@ -17,6 +15,7 @@ from ..dflash.settings import Settings
 from ..errors import require_choice
 from ..outcomes import Invalid
 from ..paths import kernel_cache
+from ..rig import gates
 from ..rig.child import set_up
 from . import shared_state
 
@@ -90,7 +89,8 @@ def stop_and_look(activity: str, every: int, prepare: Action = int, visit: Actio
                 elsewhere(look)
                 elsewhere(visit)
 
-    _watching(act, stop_in_new_functions)
+    with gates.listening(stop_in_new_functions):
+        act()
     if len(entered) < every:
         raise Invalid(f"the {activity} was never stopped")
     lasting = elsewhere(baseline.changes)
@@ -122,18 +122,10 @@ def _written_back(act: Action) -> list[str]:
         else:
             elsewhere(setting.change)  # it was that thread's own, and goes back
 
-    _watching(act, round_setters)
+    with gates.listening(round_setters):
+        act()
     return sorted(lost)
 
 
 def _is_torchs(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("torch")
-
-
-def _watching(act: Action, listener: Any) -> None:
-    skip_code(listener.__code__)
-    sys.setprofile(listener)
-    try:
-        act()
-    finally:
-        sys.setprofile(None)

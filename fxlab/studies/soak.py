@@ -7,7 +7,6 @@ import faulthandler
 import queue
 import random
 import sys
-import threading
 import time
 import traceback
 from collections import Counter
@@ -23,6 +22,7 @@ from ..hazards.leaks import causal_blocks
 from ..hazards.settings import SETTINGS
 from ..outcomes import summary
 from ..rig.child import set_up
+from ..rig.crew import daemon, run_to_the_end
 from ..rig.stage import Stage
 from ..timeline import fx_flag
 from .sweep import draw
@@ -111,13 +111,9 @@ def perform(remedy: str, threads: int, operations: int, seed: int = 0) -> dict[s
 
     static_by_default = torch._dynamo.config.assume_static_by_default
     at_first = {name: get() for name, (_, get, *_) in SETTINGS.items()}
-    (loader := threading.Thread(target=change_settings, daemon=True)).start()
+    (loader := daemon("loader", change_settings)).start()
     sys.setswitchinterval(SWITCH_SECONDS)
-    pool = [threading.Thread(target=work, args=(number,), daemon=True) for number in range(threads)]
-    for thread in pool:
-        thread.start()
-    for thread in pool:
-        thread.join()  # the runner's timeout ends this wait, and keeps every thread's stack
+    run_to_the_end(*(daemon(f"worker-{number}", work, number) for number in range(threads)))
     moments.put(None)
     loader.join(FROZEN_SECONDS)
     faulthandler.cancel_dump_traceback_later()

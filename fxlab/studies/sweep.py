@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -11,7 +10,6 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch._dynamo.eval_frame import skip_code
 
 from ..dflash.process_setup import configure_process
 from ..dflash.settings import Settings
@@ -108,12 +106,8 @@ def perform(remedy: str, cache_folder: str, every: int = 1) -> dict[str, Any]:
     inputs = torch.ones(4, 3), torch.ones(3, 3, requires_grad=True)
 
     def holder() -> None:
-        skip_code(park_in_new_functions.__code__)
-        sys.setprofile(park_in_new_functions)
-        try:
+        with gates.listening(park_in_new_functions):
             got = fast(*inputs)
-        finally:
-            sys.setprofile(None)
         stage.require(torch.allclose(got, model(*inputs)), "the holder's own result is wrong")
 
     stage.alone("holder", holder)

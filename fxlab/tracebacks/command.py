@@ -7,6 +7,7 @@ from typing import Literal
 
 from ..errors import require_choice
 from ..results import Results
+from ..showing import say
 from .reader import triage
 from .render import printable
 
@@ -30,5 +31,5 @@ def run(logs: list[str], output: Literal["text", "json", "csv"] = "text") -> int
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     for problem in result.problems:
-        print(f"fxlab triage: {printable(problem)}", file=sys.stderr)
+        say(printable(problem), prefix="fxlab triage: ")
     return 2 if result.unread else 0
