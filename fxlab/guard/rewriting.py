@@ -44,7 +44,8 @@ def rewrite(edits: Edits, module: ModuleType, name: str, changes: Mapping[str, s
     def edit(function: Any) -> None:
         for node in ast.walk(function):
             if isinstance(node, ast.FunctionDef) and node.name == (inner or function.name):
-                transform_children(node, change)
+                if changes.keys() != {BODY}:  # the search is slow
+                    transform_children(node, change)
                 node.body = fill(changes.get(BODY, "..."), node.body)
                 return unused.discard(BODY)
 
@@ -103,13 +104,19 @@ def recompile(
 
 def _definitions(source: str) -> Iterator[tuple[str, int, str]]:
     """Name, first line, and the text up to the next. Parsing whole files would add a second to install()."""
-    for top in re.finditer(r"(?ms)^(def|class) (\w+).*?(?=^(?:def|class) |\Z)", source):
-        line = source.count("\n", 0, top.start())
-        if top[1] == "def":
-            yield top[2], line, top[0]
-            continue
-        for method in re.finditer(r"(?ms)^    def (\w+).*?(?=^    def |\Z)", top[0]):
-            yield f"{top[2]}.{method[1]}", line + top[0].count("\n", 0, method.start()), method[0]
+    for name, line, text in _split_before("def |class ", source):
+        if text.startswith("def"):
+            yield name, line, text
+        else:
+            yield from ((f"{name}.{m}", line + at, body) for m, at, body in _split_before("    def ", text))
+
+
+def _split_before(keyword: str, text: str) -> Iterator[tuple[str, int, str]]:
+    line, head = 0, re.compile(rf"(?:{keyword})(\w+)")
+    for part in re.split(rf"\n(?={keyword})", text):
+        if named := head.match(part):
+            yield named[1], line, part + "\n"
+        line += part.count("\n") + 1
 
 
 def _parse(name: str, line: int, text: str) -> Any:

@@ -126,11 +126,13 @@ def main(scratch: str, mode: str) -> None:
     children: dict[Path, int] = {}
     try:
         if mode == "preload":
+            gc.disable()  # importing makes little garbage, and many collections
             importlib.import_module("torch")
             for name in PRELOAD:
                 with contextlib.suppress(ImportError):
                     importlib.import_module(name)
             gc.freeze()  # or each child's collector would touch, and so copy, every page
+            gc.enable()
         Path(scratch, "ready").touch()
         _serve(children)
     finally:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from matplotlib.colors import ListedColormap
 from matplotlib.lines import Line2D
 
@@ -81,11 +83,10 @@ def sweep(results: Results, title: str) -> Plot:
     panels = plot.subplots(len(results), squeeze=False)[:, 0]
     seen = {}
     for axes, result in zip(panels, results, strict=True):
-        places = range(len(result.stops))
-        axes.bar(places, 0.4, 1, -0.9, color=[PART_COLOURS[stop["part"]] for stop in result.stops])
+        _strip(axes, -0.9, 0.4, [PART_COLOURS[stop["part"]] for stop in result.stops])
         for row, task in enumerate(TASKS):
             outcomes = [stop[task] for stop in result.stops]
-            axes.bar(places, 0.8, 1, row - 0.4, color=[OUTCOME_COLOURS[outcome] for outcome in outcomes])
+            _strip(axes, row - 0.4, 0.8, [OUTCOME_COLOURS[outcome] for outcome in outcomes])
             seen.update({outcome: OUTCOME_COLOURS[outcome] for outcome in outcomes})
         axes.set_yticks([-0.7, *range(len(TASKS))], ["parked in", *TASKS])
         axes.set_title(f"{result.remedy}: {len(result.stops)} stops", loc="left", fontsize=9.5)
@@ -98,3 +99,8 @@ def sweep(results: Results, title: str) -> Plot:
     ]
     add_legend(handles, list(keys), panels[0])
     return plot
+
+
+def _strip(axes: Any, bottom: float, height: float, colours: list[str]) -> None:
+    """One collection, since thousands of separate bars take a minute to draw."""
+    axes.broken_barh([(x - 0.5, 1) for x in range(len(colours))], (bottom, height), facecolors=colours)
