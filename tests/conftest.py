@@ -14,6 +14,9 @@ ROOT = Path(__file__).parent.parent
 OTHER_TORCHES = os.environ.get("FXLAB_TEST_TORCH", "").split()
 # More interpreters, each with a torch of its own.
 OTHER_PYTHONS = os.environ.get("FXLAB_TEST_PYTHON", "").split()
+SLOW = bool(os.environ.get("FXLAB_TEST_SLOW"))
+RELEASES = [pytest.param({}, id="installed"), *(pytest.param({"torch": v}, id=v) for v in OTHER_TORCHES)]
+PYTHONS = [pytest.param({"python": path}, id=Path(path).parent.parent.name) for path in OTHER_PYTHONS]
 
 
 def pytest_collection_modifyitems(items):
@@ -21,15 +24,14 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name != "test_notebooks.py")
 
 
-@pytest.fixture(
-    scope="session",
-    params=[
-        pytest.param({}, id="installed"),
-        *(pytest.param({"torch": version}, id=version) for version in OTHER_TORCHES),
-        *(pytest.param({"python": path}, id=Path(path).parent.parent.name) for path in OTHER_PYTHONS),
-    ],
-)
+@pytest.fixture(scope="session", params=RELEASES + PYTHONS)
 def runner(request):
+    return runner_for(**request.param)
+
+
+@pytest.fixture(scope="session", params=RELEASES + PYTHONS * SLOW)
+def each_torch(request):
+    """For what depends on torch's release, and hardly on Python's."""
     return runner_for(**request.param)
 
 

@@ -64,21 +64,21 @@ def test_passes_guarded(runner, name):
 
 
 @pytest.mark.parametrize("name", sorted({*HARMLESS, *FIXED, *BY_CHANCE}))
-def test_plain(runner, name):
+def test_plain(each_torch, name):
     if name in BY_CHANCE:
-        if runner.python != sys.executable or name == "fullgraph_warm_calls":
+        if each_torch.python != sys.executable or name == "fullgraph_warm_calls":
             pytest.skip("chance is given its tries on the incident's release only")
-        assert any(outcome(runner, name, "none").outcome != "ok" for _ in range(15))
+        assert any(outcome(each_torch, name, "none").outcome != "ok" for _ in range(15))
     else:
-        result = outcome(runner, name, "none")
-        assert (result.outcome != "ok") == (release(runner) in FIXED.get(name, "")), result.detail
+        result = outcome(each_torch, name, "none")
+        assert (result.outcome != "ok") == (release(each_torch) in FIXED.get(name, "")), result.detail
 
 
 @pytest.mark.parametrize("name", sorted(OPEN - {"reset_beside_calls"}))
-def test_what_the_ledger_calls_open_still_fails(runner, name):
-    passes = name == "limit_unseen_in_worker" and release(runner) == "2.11"
-    passes_plain = passes or (name == "warm_call_waits_for_trace" and release(runner) != "2.11")
-    found = [outcome(runner, name, remedy).outcome == "ok" for remedy in ("none", "guard")]
+def test_what_the_ledger_calls_open_still_fails(each_torch, name):
+    passes = name == "limit_unseen_in_worker" and release(each_torch) == "2.11"
+    passes_plain = passes or (name == "warm_call_waits_for_trace" and release(each_torch) != "2.11")
+    found = [outcome(each_torch, name, remedy).outcome == "ok" for remedy in ("none", "guard")]
     assert found == [passes_plain, passes]
 
 

@@ -1,8 +1,7 @@
 import json
-import os
 
 import pytest
-from conftest import ROOT, fxlab
+from conftest import ROOT, SLOW, fxlab
 from jobs import AT_RISK, CORRECT, HEAD
 
 from fxlab import FxlabError, ledger, load
@@ -11,7 +10,6 @@ from fxlab.experiment.scripts import cases
 
 EXAMPLES = ROOT / "data" / "examples"
 OPEN = sorted({entry["script"] for entry in ledger.entries() if entry["state"] == "open"})
-SLOW = os.environ.get("FXLAB_TEST_SLOW")
 KNOWN = {"sdpa_kernel_left_behind": "setting-left", "compile_during_import": "hang"}
 
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import ROOT, fxlab, release
+from conftest import ROOT, SLOW, fxlab
 
 from fxlab import load, plots, triage
 from fxlab.experiment.checks import open_record
@@ -62,7 +62,7 @@ def test_the_guard_arrives_with_torch_and_after_the_scripts_variables(script):
 
 
 def test_the_example_lives_under_the_guard(runner, tmp_path):
-    backend = [] if release(runner) == "2.11" else ["aot_eager"]  # the default, Inductor, is slower
+    backend = [] if SLOW else ["aot_eager"]  # the default, Inductor, spends minutes on C++
     example = [ROOT / "data" / "examples" / "three_drafters.py", *backend]
     guarded = fxlab("exec", "--record", tmp_path / "guarded.json", *example, python=runner.python)
     assert (guarded.returncode, guarded.stdout) == (0, "3 of 3 drafters finished\n"), guarded.stderr

@@ -5,6 +5,7 @@ from conftest import release
 
 import fxlab
 from fxlab.hazards import HAZARDS
+from fxlab.notebook.experiments import Experiments
 
 FX_ERROR = "Detected that you are using FX to symbolically trace a dynamo-optimized function"
 EVERYWHERE = {
@@ -126,16 +127,17 @@ def test_remedies(remedy, race, safety_check):
     assert race != "crash" or FX_ERROR in results[0].detail
 
 
-def test_sweep_and_soak_find_nothing_under_the_guard(runner):
-    """A short seeded form of each. The fix's notebook runs the sweep beside its unguarded control."""
-    from fxlab.notebook.experiments import Experiments
-
+def test_a_short_soak_is_clean_under_the_guard_and_not_without(runner):
     lab = Experiments("quick", "cpu", python=runner.python)
     soak = lab.study("soak", remedy="guard", threads=8, operations=32, seed=1)
     assert (soak.outcome, soak.compiles_and_traces) == ("ok", 32), soak.tracebacks
     assert soak.settings_changed >= 3
     assert lab.study("soak", remedy="none", threads=8, operations=32, seed=1).outcome != "ok"
-    sweep = lab.sweep("guard", every=12)
+
+
+def test_a_short_sweep_finds_nothing_under_the_guard(each_torch):
+    """The fix's notebook runs it beside its unguarded control."""
+    sweep = Experiments("quick", "cpu", python=each_torch.python).sweep("guard", every=12)
     assert sweep.outcome == "ok", sweep.tracebacks
     assert len(sweep.stops) >= 150
     assert {stop["part"] for stop in sweep.stops} >= {"dynamo", "AOTAutograd", "Inductor"}

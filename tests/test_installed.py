@@ -36,14 +36,14 @@ def installed(tmp_path_factory):
 
 def test_report(installed):
     done = subprocess.run(
-        [installed / "env/bin/fxlab", "report", "09"],
+        [installed / "env/bin/fxlab", "report", "01"],
         cwd=installed,
         capture_output=True,
         text=True,
         timeout=900,
     )
     assert done.returncode == 0, done.stderr
-    assert "Every release has thread bugs" in (installed / "reports" / "09_torch_versions.html").read_text()
+    assert "_is_fx_tracing_flag" in (installed / "reports" / "01_read_the_source.html").read_text()
 
 
 def answers(url):

@@ -7,8 +7,8 @@ from fxlab.notebook.experiments import Experiments
 from fxlab.notebook.slow import ACTIVITIES, NEEDED_FOR, RELEASES, recording
 
 
-def test_the_census_finds_nothing_that_the_ledger_lacks(runner):
-    lab = Experiments("quick", "cpu", python=runner.python)
+def test_the_census_finds_nothing_that_the_ledger_lacks(each_torch):
+    lab = Experiments("quick", "cpu", python=each_torch.python)
     censuses = lab.gather(lab.study("census", activity=activity, every=40) for activity in ACTIVITIES)
     assert censuses.outcomes() == {"ok"}, [census.tracebacks for census in censuses]
     assert ledger.pieces(censuses) >= {

@@ -8,12 +8,12 @@ import expecttest
 from conftest import ROOT, run_python
 
 
-def test_torchs_own_programs_cannot_tell_that_the_guard_is_there(runner, tmp_path):
+def test_torchs_own_programs_cannot_tell_that_the_guard_is_there(each_torch, tmp_path):
     (tmp_path / "expecttest").symlink_to(os.path.dirname(expecttest.__file__))  # torch's databases import it
-    every = 1 if runner.python == sys.executable else 3
+    every = 1 if each_torch.python == sys.executable else 3
     path = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(tmp_path)])}
     done = run_python(
-        runner.python, ROOT / "tests" / "differential.py", f"--every={every}", env=path, timeout=1600
+        each_torch.python, ROOT / "tests" / "differential.py", f"--every={every}", env=path, timeout=1600
     )
     assert done.returncode == 0, done.stderr[-3000:]
     found = json.loads(done.stdout)
