@@ -1,4 +1,4 @@
-"""One report runs every notebook through papermill. These tests read it, and open it in a browser."""
+"""One report runs the notebooks through papermill. These tests read it, and open it in a browser."""
 
 import json
 import re
@@ -7,19 +7,22 @@ from urllib.parse import unquote, urlparse
 
 import nbformat
 import pytest
-from conftest import ROOT, fxlab
+from conftest import ROOT, SLOW, fxlab
 
 from fxlab import load
 from fxlab.privacy import scrub
 from fxlab.report.refresh import stamp
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+# The throughput notebook takes nearly as long as all the rest. test_dflash.py has a small benchmark.
+RUN = [path.stem for path in NOTEBOOKS if SLOW or path.stem != "07_throughput"]
+COMMAND = ["report", "--device", "cpu", *([] if SLOW else RUN)]
 
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
-    done = fxlab("report", "--device", "cpu", cwd=folder, timeout=2400)
+    done = fxlab(*COMMAND, cwd=folder, timeout=2400)
     assert done.returncode == 0, done.stderr
     return folder / "reports"
 
@@ -151,6 +154,7 @@ def test_fix(found):
     assert [result.outcome for result in found("sweep-live")] == ["crash", "ok"]
 
 
+@pytest.mark.skipif(not SLOW, reason="needs FXLAB_TEST_SLOW=1")
 def test_throughput(found):
     dead = {run.arm for run in found("headline") if run.outcome == "crash"}
     assert dead == {
@@ -184,12 +188,10 @@ def test_results_come_as_json_and_csv_and_name_nobody(report):
         assert not re.search(rf"{Path.home()}/|{ROOT}|/tmp/\w", text), path
         words = re.sub(r"(?s)<style>.*?</style>|<[^<>]*>", " ", text)
         assert scrub(words) == words, path
-    assert (
-        json.loads((report / "results" / "race.json").read_text())["command"] == "fxlab report --device cpu"
-    )
+    assert json.loads((report / "results" / "race.json").read_text())["command"].split()[1:] == COMMAND
 
 
-@pytest.mark.parametrize("name", ["index", *(path.stem for path in NOTEBOOKS)])
+@pytest.mark.parametrize("name", ["index", *RUN])
 def test_page_in_a_browser_at_phone_width(report, browser, name):
     page, trouble = browser.new_page(viewport={"width": 390, "height": 800}), []
     page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
@@ -220,5 +222,5 @@ def test_page_in_a_browser_at_phone_width(report, browser, name):
             page.get_by_text("Left open.").locator("..").evaluate("p => p.getBoundingClientRect().bottom")
             < 800
         )
-        assert {link.stem for link in links} >= {path.stem for path in NOTEBOOKS}
+        assert {link.stem for link in links} >= set(RUN)
     page.close()
