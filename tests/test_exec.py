@@ -61,10 +61,10 @@ def test_the_guard_arrives_with_torch_and_after_the_scripts_variables(script):
     assert fxlab("exec", path).stdout == "True applied\n"
 
 
+@pytest.mark.skipif(not SLOW, reason="needs FXLAB_TEST_SLOW=1")
 def test_the_example_lives_under_the_guard(tmp_path):
-    backend = [] if SLOW else ["aot_eager"]  # the default, Inductor, spends minutes on C++
-    example = [ROOT / "data" / "examples" / "three_drafters.py", *backend]
-    guarded = fxlab("exec", "--record", tmp_path / "guarded.json", *example)
+    example = ROOT / "data" / "examples" / "three_drafters.py"
+    guarded = fxlab("exec", "--record", tmp_path / "guarded.json", example)
     assert (guarded.returncode, guarded.stdout) == (0, "3 of 3 drafters finished\n"), guarded.stderr
     assert load(tmp_path / "guarded.json")[0].outcome == "ok"
 

@@ -10,7 +10,7 @@ from conftest import ROOT, run_python
 
 def test_torchs_own_programs_cannot_tell_that_the_guard_is_there(each_torch, tmp_path):
     (tmp_path / "expecttest").symlink_to(os.path.dirname(expecttest.__file__))  # torch's databases import it
-    every = 1 if each_torch.python == sys.executable else 6
+    every = 1 if each_torch.python == sys.executable else 3
     path = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(tmp_path)])}
     done = run_python(
         each_torch.python, ROOT / "tests" / "differential.py", f"--every={every}", env=path, timeout=1600
