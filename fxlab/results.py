@@ -148,10 +148,10 @@ def spreadsheet_safe(value: object) -> object:
 
 def load(path: str | os.PathLike[str]) -> Results:
     """Open results stored by `--json`, a report, `Results.save` or `fxlab exec --watch`."""
-    with file_errors(f"cannot read {path}"):
-        stored = Path(path).read_bytes()
     try:
-        document = json.loads(stored)
+        document = json.loads(Path(path).read_bytes())
+    except OSError as error:
+        raise FxlabError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise FxlabError(f"{path} is damaged, or is not JSON: {error}") from error
     if not isinstance(document, dict) or type(document.get("format")) is not int or document["format"] < 1:

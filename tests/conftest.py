@@ -15,6 +15,7 @@ OTHER_TORCHES = os.environ.get("FXLAB_TEST_TORCH", "").split()
 # More interpreters, each with a torch of its own.
 OTHER_PYTHONS = os.environ.get("FXLAB_TEST_PYTHON", "").split()
 SLOW = bool(os.environ.get("FXLAB_TEST_SLOW"))
+slow_only = pytest.mark.skipif(not SLOW, reason="needs FXLAB_TEST_SLOW=1")
 RELEASES = [pytest.param({}, id="installed"), *(pytest.param({"torch": v}, id=v) for v in OTHER_TORCHES)]
 PYTHONS = [pytest.param({"python": path}, id=Path(path).parent.parent.name) for path in OTHER_PYTHONS]
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import ROOT, SLOW, fxlab
+from conftest import ROOT, fxlab, release, slow_only
 
 from fxlab import load, plots, triage
 from fxlab.experiment.checks import open_record
@@ -61,10 +61,11 @@ def test_the_guard_arrives_with_torch_and_after_the_scripts_variables(script):
     assert fxlab("exec", path).stdout == "True applied\n"
 
 
-@pytest.mark.skipif(not SLOW, reason="needs FXLAB_TEST_SLOW=1")
-def test_the_example_lives_under_the_guard(tmp_path):
-    example = ROOT / "data" / "examples" / "three_drafters.py"
-    guarded = fxlab("exec", "--record", tmp_path / "guarded.json", example)
+@slow_only
+def test_the_example_lives_under_the_guard(runner, tmp_path):
+    backend = [] if release(runner) == "2.11" else ["aot_eager"]  # the default, Inductor, is slower
+    example = [ROOT / "data" / "examples" / "three_drafters.py", *backend]
+    guarded = fxlab("exec", "--record", tmp_path / "guarded.json", *example, python=runner.python)
     assert (guarded.returncode, guarded.stdout) == (0, "3 of 3 drafters finished\n"), guarded.stderr
     assert load(tmp_path / "guarded.json")[0].outcome == "ok"
 

@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlparse
 
 import nbformat
 import pytest
-from conftest import ROOT, SLOW, fxlab
+from conftest import ROOT, SLOW, fxlab, slow_only
 
 from fxlab import load
 from fxlab.privacy import scrub
@@ -154,7 +154,7 @@ def test_fix(found):
     assert [result.outcome for result in found("sweep-live")] == ["crash", "ok"]
 
 
-@pytest.mark.skipif(not SLOW, reason="needs FXLAB_TEST_SLOW=1")
+@slow_only
 def test_throughput(found):
     dead = {run.arm for run in found("headline") if run.outcome == "crash"}
     assert dead == {
@@ -188,7 +188,8 @@ def test_results_come_as_json_and_csv_and_name_nobody(report):
         assert not re.search(rf"{Path.home()}/|{ROOT}|/tmp/\w", text), path
         words = re.sub(r"(?s)<style>.*?</style>|<[^<>]*>", " ", text)
         assert scrub(words) == words, path
-    assert json.loads((report / "results" / "race.json").read_text())["command"].split()[1:] == COMMAND
+    stored = json.loads((report / "results" / "race.json").read_text())
+    assert stored["command"] == " ".join(["fxlab", *COMMAND])
 
 
 @pytest.mark.parametrize("name", ["index", *RUN])

@@ -47,12 +47,12 @@ def _installed_torch() -> str | None:
 
 
 def _environment(version: str) -> Path:
-    import filelock  # torch brings it
-
     folder = cache() / "envs" / f"torch-{version}-py{sys.version_info.major}.{sys.version_info.minor}"
     python, complete = folder / "bin" / "python", folder / "complete"
     if complete.exists() and python.exists():
         return python
+    import filelock  # torch brings it
+
     folder.parent.mkdir(parents=True, exist_ok=True)
     try:
         with filelock.FileLock(f"{folder}.lock", timeout=BUILD_SECONDS):
