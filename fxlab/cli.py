@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
+import re
 import shlex
 import signal
 import sys
@@ -86,6 +88,9 @@ def _parser() -> argparse.ArgumentParser:
     record.add_argument("-o", "--output", type=Path, default=Path("fxlab-recordings"), metavar="DIR")
     device(record)
 
+    guard = command("guard", "install the guard in this process, and say what it does to this torch")
+    guard.add_argument("--diff", action="store_true", help="print every change, as a unified diff")
+
     triage = command("triage", "say whether the failures in a log are thread bugs")
     triage.add_argument("logs", nargs="+", metavar="LOG", help="- is standard input")
     form = triage.add_mutually_exclusive_group()
@@ -107,6 +112,10 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--json", action="store_true", help="print one JSON object")
     check.add_argument("-o", "--output", type=Path, metavar="DIR", help="write DIR/check.html and check.json")
 
+    for sub in (guard, run, check):
+        sub.add_argument("--own-rng", action="store_true", help="give each thread its own random generator")
+    for sub in (guard, run):
+        sub.add_argument("--release-gil", action="store_true", help="let threads run during CPU kernels")
     for sub in (run, check):
         sub.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
         sub.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, then its arguments")
@@ -124,7 +133,7 @@ def main(argv: list[str] | None = None) -> int:
         if options.command == "exec":
             return _exec(options)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as for Ctrl-C
-        commands = (_report, _lab, _matrix, _bench, _record, _triage, _check)
+        commands = (_report, _lab, _matrix, _bench, _record, _guard, _triage, _check)
         return next(run for run in commands if run.__name__ == f"_{options.command}")(options)
     except FxlabError as error:
         say(str(error))
@@ -170,11 +179,36 @@ def _check(options: argparse.Namespace) -> int:
 def _exec(options: argparse.Namespace) -> int:
     from .live.launcher import launch
 
+    if options.no_guard and (options.own_rng or options.release_gil):
+        raise FxlabError("--own-rng and --release-gil are options of the guard, so they rule out --no-guard")
     words = _program(options)
     record = options.record or (Path(f"fxlab-watch-{os.getpid()}.json") if options.watch else None)
     return launch(
-        words[0], words[1:], is_module=options.is_module, guarded=not options.no_guard, record=record
+        words[0],
+        words[1:],
+        is_module=options.is_module,
+        guarded=not options.no_guard,
+        record=record,
+        own_rng=options.own_rng,
+        release_gil=options.release_gil,
     )
+
+
+def _guard(options: argparse.Namespace) -> int:
+    from . import guard
+
+    guard.install(own_rng=options.own_rng, release_gil=options.release_gil)
+    # A patch that waits for an import has not been tried yet, and this command must not call it applied.
+    for module in re.findall(r"waits in sys.meta_path for (\S+)", guard.diff()):
+        importlib.import_module(module)
+    status = guard.status()
+    if options.diff:
+        sys.stdout.write(guard.diff())
+    else:
+        print(f"torch {sys.modules['torch'].__version__}")
+        for name, (state, reason) in status.items():
+            print(f"{name:<20}{state:<14}{reason}")
+    return int(any(state == "cannot apply" for state, _ in status.values()))
 
 
 def _triage(options: argparse.Namespace) -> int:

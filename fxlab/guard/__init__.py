@@ -3,11 +3,11 @@
     import fxlab.guard
     fxlab.guard.install()
 
-Needs only torch and the standard library. See docs/guard.md for what it leaves open.
+Needs only torch and the standard library. Each patch is a file here, and explains itself in its docstring.
+diff() shows what the patches have done to the installed torch.
 """
 
-from __future__ import annotations
-
+import functools
 import importlib
 import re
 import sys
@@ -15,12 +15,12 @@ import warnings
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from . import rewriting
-from .edits import CannotApply, Edits, NotNeeded, functions_in
+from . import rewriting, waits
+from .edits import CannotApply, Edits, NotNeeded
 
-__all__ = ["install", "status", "uninstall"]
+__all__ = ["CannotApply", "diff", "install", "status", "uninstall", "waits_given_up"]
 
-# Each name is a module here with an apply(edits). The one that cannot be undone comes last.
+# Each name is a module here with an apply(edits).
 _PATCHES = (
     "tracing_flag",
     "module_calls",
@@ -34,9 +34,12 @@ _PATCHES = (
     "anomaly_mode",
     "fullgraph_count",
     "export_load",
+    "dynamo_flags",
+    "graph_inputs",
     "triton_autotuner",
     "inductor_kernels",
     "cuda_graphs",
+    "cuda_graph_steps",
     "device_guard",
 )
 
@@ -46,81 +49,135 @@ class PatchStatus(NamedTuple):
     reason: str
 
 
-_edits: Edits | None = None
+_edits: dict[str, Edits] = {}
 _status: dict[str, PatchStatus] = {}
 
 
-def install() -> None:
-    """Patch torch. Does nothing the second time; if it raises, torch is left as it was."""
-    _install(_PATCHES)
+def install(
+    *,
+    only: Iterable[str] | None = None,
+    skip: Iterable[str] = (),
+    strict: bool = False,
+    own_rng: bool = False,
+    release_gil: bool = False,
+) -> None:
+    """Patch torch. Call it before your threads start. A later call can add patches, and removes none.
 
+    Args:
+        only: the patches to apply, by their names in status(). By default, all of them.
+        skip: patches to leave out.
+        strict: raise CannotApply, instead of warning, if a patch does not fit this torch.
+        own_rng: give each thread but the main one its own random generator on the CPU.
+        release_gil: let other threads run during Inductor's CPU kernels.
 
-def uninstall() -> None:
-    """Put back every object that install() replaced. Call it while no thread uses torch."""
-    global _edits
-    edits, _edits = _edits, None
-    if edits is not None:
-        edits.undo()
-    _status.clear()
+    Raises:
+        ValueError: for an unknown name. Whenever install() raises, it has changed nothing.
 
-
-def status() -> dict[str, PatchStatus]:
-    """The state of each patch, by name, with the reason."""
-    absent = PatchStatus("not installed", "install() has not been called")
-    return {name: _status.get(name, absent) for name in _PATCHES}
-
-
-def _install(names: Iterable[str]) -> None:
-    global _edits
+    Example:
+        fxlab.guard.install(skip=["cuda_graphs"], own_rng=True)
+    """
+    wanted, unwanted = _known(_PATCHES if only is None else only), _known(skip)
+    names = [name for name in _PATCHES if name in wanted and name not in unwanted]
+    names += ["own_rng"] * bool(own_rng) + ["release_gil"] * bool(release_gil)
     import torch
 
     if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 11):
         reason = f"needs torch 2.11 or later, and this is torch {torch.__version__}"
-        _status.update(dict.fromkeys(names, PatchStatus("cannot apply", reason)))
-        warnings.warn(f"fxlab.guard {reason}: nothing is guarded", RuntimeWarning, stacklevel=3)
-        return
+        _complain(f"{reason}: nothing is guarded", strict)
+        return _status.update(dict.fromkeys(names, PatchStatus("cannot apply", reason)))
     from torch._dynamo import convert_frame
 
     # Dynamo's lock keeps out both a second install and a compile that is halfway through.
     with convert_frame.compile_lock:
-        if _edits is not None:
-            return
-        edits = Edits()
+        new = [name for name in names if name not in _status]
         try:
-            outcomes = {name: _apply(name, edits) for name in names}
-            _hide_from_dynamo()
-            for name, (state, reason) in outcomes.items():
-                if state == "cannot apply":
-                    warnings.warn(f"fxlab.guard cannot apply {name}: {reason}", RuntimeWarning, stacklevel=3)
+            for name in new:
+                _apply(name, strict)
+            for name in names if strict else new:
+                if _status[name].state == "cannot apply":
+                    _complain(f"cannot apply {name}: {_status[name].reason}", strict)
         except BaseException:
-            edits.undo()
+            _remove(new)
             raise
-        finally:
-            rewriting.trees.clear()
-        _edits = edits
-        _status.update(outcomes)
 
 
-def _apply(name: str, edits: Edits) -> PatchStatus:
-    own = Edits()
-    edits.on_undo(own.undo)
+def uninstall() -> None:
+    """Put back everything that install() changed. Call it while no other thread uses torch."""
+    _remove(list(_status | _edits))
+
+
+def status() -> dict[str, PatchStatus]:
+    """Return each patch's state and the reason for it, by name. Options are listed once they are on.
+
+    Example:
+        fxlab.guard.status()["module_calls"].state  # "applied"
+    """
+    return dict.fromkeys(_PATCHES, PatchStatus("not installed", "install() has not asked for it")) | _status
+
+
+def diff() -> str:
+    """Return a unified diff of every function that the guard has changed, and a list of its other changes.
+
+    Example:
+        print(fxlab.guard.diff())
+    """
+    others = [f"# {name}: {change}\n" for name, edits in _edits.items() for change in edits.described]
+    return rewriting.unified_diff(_edits) + "".join(others)
+
+
+def waits_given_up() -> int:
+    """Return how often a thread has stopped waiting for one of the guard's locks, and gone on unprotected."""
+    return len(waits.given_up)
+
+
+def _known(names: Iterable[str]) -> list[str]:
+    names = [names] if isinstance(names, str) else list(names)
+    if unknown := [name for name in names if name not in _PATCHES]:
+        raise ValueError(f"unknown patch {unknown[0]!r}; choose from: {', '.join(_PATCHES)}")
+    return names
+
+
+def _apply(name: str, strict: bool) -> None:
+    edits = _edits[name] = Edits(functools.partial(_fail_late, name, strict))
     try:
         patch = importlib.import_module(f"{__name__}.{name}")
-        patch.apply(own)
+        _hide_from_dynamo()
+        patch.apply(edits)
+        _status[name] = PatchStatus("applied", (patch.__doc__ or "").partition("\n")[0])
     except NotNeeded as why:
-        return PatchStatus("not needed", str(why))
+        _status[name] = PatchStatus("not needed", str(why))
     except (CannotApply, AttributeError, ImportError, OSError) as why:
-        own.undo()
-        return PatchStatus("cannot apply", f"this torch differs from what the patch expects: {why}")
-    return PatchStatus("applied", (patch.__doc__ or "").partition("\n")[0])
+        _fail(name, why)
+
+
+def _fail(name: str, why: Exception) -> None:
+    _edits[name].undo()
+    _status[name] = PatchStatus("cannot apply", f"this torch differs from what the patch expects: {why}")
+
+
+def _fail_late(name: str, strict: bool, why: Exception) -> None:
+    """For the part of a patch that waited for one of torch's modules to be imported."""
+    _fail(name, why)
+    _complain(f"cannot apply {name}: {_status[name].reason}", strict)
+
+
+def _complain(problem: str, strict: bool) -> None:
+    if strict:
+        raise CannotApply(f"fxlab.guard {problem}")
+    warnings.warn(f"fxlab.guard {problem}", RuntimeWarning, stacklevel=3)
+
+
+def _remove(names: list[str]) -> None:
+    for name in reversed(names):
+        _status.pop(name, None)
+        _edits.pop(name, Edits()).undo()
 
 
 def _hide_from_dynamo() -> None:
-    """Or it would compile the guard's own functions, when compiled code happens to reach them."""
+    """Otherwise dynamo would compile the guard's own functions, when compiled code happens to call them."""
     from torch._dynamo.eval_frame import skip_code
 
     for module in [module for name, module in list(sys.modules.items()) if name.startswith(f"{__name__}.")]:
-        for function in functions_in(module):
-            if function.__globals__ is vars(module):
-                for code in rewriting.nested_code(function.__code__):
-                    skip_code(code)
+        for function in rewriting.functions_in(module):
+            for code in rewriting.nested_code(function.__code__):
+                skip_code(code)

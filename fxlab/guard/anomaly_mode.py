@@ -1,11 +1,10 @@
 """A compile no longer turns autograd's anomaly mode on for every thread.
 
-Under anomaly mode a warm call runs Python while it holds a parameter's lock, which can freeze the process.
-AOTAutograd wants the mode to learn which line of the model made each autograd node. Nodes
-are numbered in order, so noting the number whenever the line changes tells the same.
+Torch: AOTAutograd turns the mode on, to learn which line of the model made each autograd node.
+Fails: a warm backward then runs Python while it holds a parameter's lock, and can freeze the process.
+Change: leave the mode off, and note autograd's node counter whenever the model's line changes.
+Assumes: autograd numbers each thread's nodes in the order in which they are made.
 """
-
-from __future__ import annotations
 
 import bisect
 import contextlib
@@ -51,7 +50,7 @@ def _noting_lines() -> Iterator[None]:
     try:
         yield
     except Exception:
-        if _lines.yet_to_run:  # anomaly mode's other service, in its words
+        if _lines.yet_to_run:  # anomaly mode gives this warning when a backward fails, so we do too
             name, stack = _lines.yet_to_run[max(_lines.yet_to_run)]
             said = f"Error detected in {name}. Traceback of forward call that caused the error:\n"
             warnings.warn(said + "".join(stack), UserWarning, stacklevel=1)

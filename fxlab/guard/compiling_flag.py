@@ -1,4 +1,10 @@
-"""is_compiling() and is_exporting() are true only in the thread that compiles or exports."""
+"""is_compiling() and is_exporting() are true only in the thread that compiles or exports.
+
+Torch: both read globals, which a compile or an export sets.
+Fails: code on another thread asks meanwhile, and takes the branch that was meant for tracing.
+Change: each thread has its own value of those globals.
+Assumes: a thread that works for another thread's export does not need to know of it.
+"""
 
 import torch.compiler
 

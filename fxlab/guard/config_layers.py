@@ -1,11 +1,11 @@
 """Overlapping config patches each keep their own value, and none is left behind.
 
-Torch patches a setting by saving it, writing it and writing it back, which only works in nested order.
-Here a patch is a layer that its thread adds and removes. A thread reads its own top layer, or else the
-newest shared one, so workers still see a patch that their parent made.
+Torch: up to 2.11, config.patch() saves a setting, writes it, and later writes the saved value back.
+Fails: A patches, B patches, A ends, B ends. B has now restored A's value, for good.
+Change: a patch is a layer that its thread adds and removes. A thread reads its own top layer, or else
+    the newest shared one, so workers still see a patch that their parent made.
+Assumes: torch's own save-and-restore helpers are the three that _writer() knows.
 """
-
-from __future__ import annotations
 
 import inspect
 import sys
@@ -57,9 +57,10 @@ def apply(edits: Edits) -> None:
         return _Patch(config, patch.changes) if isinstance(config, ConfigModule) else patch
 
     edits.on_undo(_flatten)
-    edits.add(_ConfigEntry, "layers", ())
-    edits.add(_ConfigEntry, "__setattr__", _writer())
-    edits.add(ContextDecorator, "_recreate_cm", recreate)
+    edits.described.append("changes a config entry's class to _LayeredEntry when it is first patched")
+    edits.set(_ConfigEntry, "layers", ())
+    edits.set(_ConfigEntry, "__setattr__", _writer())
+    edits.set(ContextDecorator, "_recreate_cm", recreate)
     layered = {"ConfigPatch()": "_guard_patch(config, changes)"}
     rewrite(edits, _config_module, "ConfigModule.patch", layered, _guard_patch=_Patch)
     private = {"return change": "return _guard_private(self, changes, change)"}

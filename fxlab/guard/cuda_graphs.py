@@ -1,18 +1,19 @@
 """Each thread has its own CUDA graph trees and recordings, as it does from torch 2.13.
 
-The thread state is tested against torch's own on a CPU. Recording and replay have not run on a GPU.
+Torch: before 2.13, the trees exist only on the thread that imported them, and a graph has one recording.
+Fails: a second thread's call ends in an assertion. Past it, two threads would share output buffers.
+Change: a thread gets its own trees and recordings at first use. Warming up and recording take a lock,
+    because they change the allocator for the whole process. Replays take none.
+Assumes: that is all the state there is. This has not run on a GPU, so a second thread gets a warning.
 """
 
-from __future__ import annotations
-
-import contextlib
 import ctypes
 import sys
 import threading
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,22 +21,28 @@ import torch
 from torch._dynamo import utils
 
 from .edits import Edits, NotNeeded
-from .import_hook import once_imported
+from .import_hook import once_imported, rewrite_later
 from .rewriting import BODY, rewrite
+from .waits import TimedLock
 
 TREES = "torch._inductor.cudagraph_trees"
 CONTAINERS, LOCKS = "tree_manager_containers", "tree_manager_locks"
-RECORDING_SECONDS = 600
 
-_recording = threading.RLock()
+_recording = TimedLock("another thread's CUDA graph recording", seconds=600)
+_not_yet_said = [
+    "fxlab.guard: CUDA graphs on this thread rely on the cuda_graphs patch, which no GPU has run"
+]
 
 
 def apply(edits: Edits) -> None:
     source = Path(torch.__file__).parent / "_inductor" / "cudagraph_trees.py"
     if "def _initialize_tls" in source.read_text("utf-8"):
         raise NotNeeded("this torch already keeps CUDA graphs per thread")
-    once_imported(edits, TREES, _patch_trees)
-    once_imported(edits, "torch._inductor.compile_fx", _patch_recordings)
+    once_imported(edits, TREES, lambda trees: _patch_trees(edits, trees))
+    own = {"return run": "return _guard_for_each_thread(cudagraphify_fn, model, static_input_idxs)"}
+    rewrite_later(
+        edits, "torch._inductor.compile_fx", "cudagraphify", own, _guard_for_each_thread=_for_each_thread
+    )
 
 
 def _patch_trees(edits: Edits, trees: Any) -> None:
@@ -43,18 +50,15 @@ def _patch_trees(edits: Edits, trees: Any) -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(imported_here))
     for method in ("__init__", "run_eager", "record_function"):
         alone = {BODY: "with _guard_alone(): ..."}
-        rewrite(edits, trees, f"CUDAGraphTreeManager.{method}", alone, _guard_alone=_alone)
+        rewrite(edits, trees, f"CUDAGraphTreeManager.{method}", alone, _guard_alone=_recording.held)
     rewrite(edits, trees, "get_obj", {BODY: "_guard_set_up(local)\n..."}, _guard_set_up=_set_up)
-
-
-def _patch_recordings(edits: Edits, compile_fx: Any) -> None:
-    own = {"return run": "return _guard_for_each_thread(cudagraphify_fn, model, static_input_idxs)"}
-    rewrite(edits, compile_fx, "cudagraphify", own, _guard_for_each_thread=_for_each_thread)
 
 
 def _set_up(local: threading.local) -> None:
     """In torch's thread state, which autograd's device thread takes over for each backward."""
     if not hasattr(local, CONTAINERS) and not torch._C._is_key_in_tls(CONTAINERS):
+        if _not_yet_said:  # plain torch raises here
+            warnings.warn(_not_yet_said.pop(), RuntimeWarning, stacklevel=1)
         _stash(CONTAINERS, {})
         _stash(LOCKS, defaultdict(threading.Lock))
 
@@ -82,17 +86,3 @@ def _for_each_thread(record: Callable[..., Any], model: Any, static_inputs: Any)
 
     itself = weakref.ref(run)  # a cycle would hold GPU memory until the next collection
     return run
-
-
-@contextlib.contextmanager
-def _alone() -> Iterator[None]:
-    """Warming up and recording change the allocator for the whole process. Replays take no lock."""
-    if not (held := _recording.acquire(timeout=RECORDING_SECONDS)):
-        warnings.warn(
-            "fxlab.guard: stopped waiting for another thread's CUDA graph", RuntimeWarning, stacklevel=1
-        )
-    try:
-        yield
-    finally:
-        if held:
-            _recording.release()

@@ -1,39 +1,42 @@
-"""On a CUDA build with no GPU, torch's stand-in device guard outlives the thread that first compiles."""
+"""On a CUDA build with no GPU, torch's stand-in device outlives the thread that first compiles.
 
-from __future__ import annotations
+Torch: the first fake tensor registers a stand-in for CUDA, kept in the storage of the thread that asked.
+Fails: that thread exits, and the next compile uses freed memory.
+Change: unless the main thread asks first, a thread that never exits registers it. That cannot be undone.
+Assumes: nothing more than torch does, since it happens at the moment when torch would register it.
+"""
 
-import functools
+import _thread
+import contextlib
 import threading
 
 import torch
-from torch._subclasses import fake_tensor
 
-from .edits import CannotApply, Edits, NotNeeded
-from .rewriting import rewrite
+from .edits import Edits, NotNeeded
+from .waits import give_up
+
+_registered = threading.Event()
 
 
 def apply(edits: Edits) -> None:
-    if not hasattr(torch._C, "_ensureCUDADeviceGuardSet") or not torch.backends.cuda.is_built():
-        raise NotNeeded("this torch makes no stand-in for a missing GPU here")
-    if not torch.cuda.device_count():
-        return _register()
-    # The driver may be too old for these GPUs. Asking now would spoil CUDA for forked children.
-    first = {"torch._C._ensureCUDADeviceGuardSet()": "_guard_register() or ..."}
-    rewrite(edits, fake_tensor, "FakeTensorMode.__enter__", first, _guard_register=_register)
+    register = getattr(torch._C, "_ensureCUDADeviceGuardSet", None)
+    if register is None or not torch.backends.cuda.is_built():
+        raise NotNeeded("this torch makes no stand-in for a missing GPU")
 
+    def register_and_stay() -> None:
+        register()
+        _registered.set()
+        threading.Event().wait()  # this thread's storage must last as long as the process
 
-@functools.cache
-def _register() -> None:
-    """The stand-in lives in the storage of whichever thread asks first, and is used by all."""
-    if threading.current_thread() is threading.main_thread():
-        return torch._C._ensureCUDADeviceGuardSet()
-    registered = threading.Event()
+    def register_for_good() -> None:
+        if not _registered.is_set() and threading.get_ident() != threading.main_thread().ident:
+            with contextlib.suppress(
+                RuntimeError
+            ):  # Python 3.12 starts no thread once the main one has ended
+                _thread.start_new_thread(register_and_stay, ())  # threading.enumerate() does not list it
+                if not _registered.wait(30):
+                    give_up("the thread that keeps torch's stand-in device")
+        register()
+        _registered.set()
 
-    def keep_alive() -> None:
-        torch._C._ensureCUDADeviceGuardSet()
-        registered.set()
-        threading.Event().wait()  # its storage must last as long as the process
-
-    threading.Thread(target=keep_alive, name="fxlab-device-guard", daemon=True).start()
-    if not registered.wait(30):
-        raise CannotApply("registering the stand-in timed out")
+    edits.set(torch._C, "_ensureCUDADeviceGuardSet", register_for_good)

@@ -1,10 +1,11 @@
 """A thread that waited for a compile uses its result, where torch would compile the same graph again.
 
-Dynamo looks in its cache before it takes its lock, and not after. Each duplicate counts towards the
-recompile limit, past which new shapes silently run in eager mode.
+Torch: dynamo looks in its cache before it takes its lock, and not after.
+Fails: two threads miss together and both compile. The duplicates use up the recompile limit, and new
+    shapes then silently run in eager mode.
+Change: after the wait, run the other thread's graph if dynamo's guards for it pass on this call.
+Assumes: a graph whose guards pass, from the same backend, is one that the cache would have served.
 """
-
-from __future__ import annotations
 
 import contextlib
 import dataclasses

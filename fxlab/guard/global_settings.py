@@ -1,13 +1,13 @@
 """A compile leaves another thread's change to the default dtype, or to a like setting, as it is.
 
-Dynamo would write back the value that it began with, which may have been that thread's for a moment only.
-And a graph traced while a setting moved fits neither value, so it is traced again.
+Torch: a compile saves the default dtype, determinism and matmul precision, and writes them back at its end.
+Fails: a loader sets bfloat16, a compile begins, the loader restores float32, the compile writes bfloat16.
+Change: the setters tell any compile on another thread what they changed. That compile leaves the setting
+    alone, and traces again, since a graph traced while a setting moved fits neither value.
+Assumes: settings are changed through the SETTERS. A direct call into torch._C is not seen.
 """
 
-from __future__ import annotations
-
 import contextlib
-import functools
 import threading
 import warnings
 from collections.abc import Iterator
@@ -16,20 +16,19 @@ from typing import Any
 import torch
 from torch._dynamo import convert_frame
 
-from . import write_backs
 from .duplicate_compiles import used_once
 from .edits import CannotApply, Edits
 from .rewriting import BODY, rewrite
+from .waits import TimedLock
 
 ATTEMPTS = 3
-# How torch's releases write each one back.
+# How torch's releases write each setting back.
 WRITE_BACKS = {
     "torch.set_default_dtype": "dtype",
     "torch.use_deterministic_algorithms": "deterministic",
     "torch._C._set_deterministic_algorithms": "deterministic",
     "torch._C._set_fp32_precision_setter": "precision",
     "torch.backends._set_fp32_precision_state": "precision",
-    "torch._C._unset_default_mobile_cpu_allocator": "allocator",
 }
 SETTERS = (
     (torch, "set_default_dtype"),
@@ -37,10 +36,13 @@ SETTERS = (
     (torch, "use_deterministic_algorithms"),
     (torch, "set_deterministic_debug_mode"),
     (torch, "set_float32_matmul_precision"),
+    (torch.backends.m, "ContextProp.__set__"),  # torch.backends is a wrapper round this module
     (torch.backends.cuda, "cuBLASModule.__setattr__"),
 )
 
-_under_way: set[_Attempt] = set()
+# Without it, a setter could run between a compile's check that none has, and its write.
+_writing = TimedLock("another thread's change to a setting", seconds=5)
+_listeners: dict[object, tuple[int, set[str]]] = {}  # a compile's thread, and what others have changed
 
 
 def apply(edits: Edits) -> None:
@@ -48,18 +50,17 @@ def apply(edits: Edits) -> None:
     used = {setter: name for setter, name in WRITE_BACKS.items() if setter.rpartition(".")[2] in names}
     if set(used.values()) != set(WRITE_BACKS.values()):
         raise CannotApply("preserve_global_state writes its settings back in another way")
-    write_backs.prepare(edits)
-    write_backs.protect(edits, convert_frame, "preserve_global_state.<locals>._fn", used, settings)
-    heard = {BODY: "if _guard_in_dynamo(): ...\nelse:\n with _guard_moving(): ..."}
+    careful = {setter: f"_guard_unless({name!r}, changed_elsewhere, ...)" for setter, name in used.items()}
+    careful["guards.check()"] = "... or changed_elsewhere"
+    careful[BODY] = "with _guard_changes() as changed_elsewhere: ..."
+    hooks = {"_guard_changes": _changes_elsewhere, "_guard_unless": _unless_changed}
+    rewrite(edits, convert_frame, "preserve_global_state.<locals>._fn", careful, **hooks)
+
+    announcing = {BODY: "if _guard_in_dynamo(): ...\nelse:\n with _guard_announcing(): ..."}
+    hooks = {"_guard_announcing": _announcing, "_guard_in_dynamo": torch.compiler.is_dynamo_compiling}
     for module, name in SETTERS:
-        rewrite(
-            edits,
-            module,
-            name,
-            heard,
-            _guard_moving=_moving,
-            _guard_in_dynamo=torch.compiler.is_dynamo_compiling,
-        )
+        rewrite(edits, module, name, announcing, **hooks)
+
     retrying = {
         BODY: "for attempt in _guard_attempts():\n with attempt: ...",
         "_compile(": "attempt.settle(...)",
@@ -67,25 +68,42 @@ def apply(edits: Edits) -> None:
     rewrite(edits, convert_frame, "ConvertFrameAssert.__call__", retrying, _guard_attempts=_attempts)
 
 
-def settings() -> dict[str, Any]:
+def _values() -> dict[str, object]:
     return {
-        "dtype": torch.get_default_dtype,
-        "deterministic": torch.get_deterministic_debug_mode,
-        "precision": functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul"),
-        "allocator": torch._C._is_default_mobile_cpu_allocator_set,
+        "dtype": torch.get_default_dtype(),
+        "deterministic": torch.get_deterministic_debug_mode(),
+        "precision": torch._C._get_fp32_precision_getter("cuda", "matmul"),
     }
 
 
 @contextlib.contextmanager
-def _moving() -> Iterator[None]:
-    """A setting may move and move back within one compile, so its value at the end tells too little."""
-    before = convert_frame.GlobalStateGuard()
-    write_backs.before_own_change()
-    yield
-    write_backs.after_own_change()
-    if not before.check():
-        for attempt in list(_under_way):
-            attempt.heard |= attempt.thread != threading.get_ident()
+def _announcing() -> Iterator[None]:
+    with _writing.held():
+        before, dynamos_view = _values(), convert_frame.GlobalStateGuard()
+        yield
+        changed = {name for name, value in _values().items() if value != before[name]}
+        if not dynamos_view.check():
+            changed.add("something that graphs depend on")
+        for thread, heard in list(_listeners.values()):
+            heard.update(changed if thread != threading.get_ident() else ())
+
+
+@contextlib.contextmanager
+def _changes_elsewhere() -> Iterator[set[str]]:
+    _listeners[key := object()] = _, heard = threading.get_ident(), set[str]()
+    try:
+        yield heard
+    finally:
+        del _listeners[key]
+
+
+def _unless_changed(name: str, changed_elsewhere: set[str], setter: Any) -> Any:
+    def write_back(*args: Any, **kwargs: Any) -> None:
+        with _writing.held():
+            if name not in changed_elsewhere:
+                setter(*args, **kwargs)
+
+    return write_back
 
 
 class _Moved(Exception):
@@ -93,26 +111,20 @@ class _Moved(Exception):
 
 
 class _Attempt:
+    """One try at a compile. Leaving the block with an error, after a setting moved, leads to the next try."""
+
     def __init__(self, is_last: bool) -> None:
-        self.is_last, self.thread, self.heard = is_last, threading.get_ident(), False
+        self.is_last, self._listening = is_last, _changes_elsewhere()
 
     def __enter__(self) -> None:
-        _under_way.add(self)
-        self._began_with, self._others = convert_frame.GlobalStateGuard(), write_backs.activity_elsewhere()
+        self.moved = self._listening.__enter__()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        _under_way.discard(self)
-        return isinstance(error, _Moved) or (
-            isinstance(error, Exception) and not self.is_last and self._moved()
-        )
-
-    def _moved(self) -> bool:
-        return self.heard or not (
-            self._began_with.check() or write_backs.activity_elsewhere() == self._others
-        )
+        self._listening.__exit__(None, None, None)
+        return isinstance(error, Exception) and bool(self.moved) and not self.is_last
 
     def settle(self, result: Any) -> Any:
-        if result.guarded_code is None or not self._moved():
+        if result.guarded_code is None or not self.moved:
             return result
         if not self.is_last:
             raise _Moved

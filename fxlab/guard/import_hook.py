@@ -1,66 +1,70 @@
-"""Run a function as soon as a module has been imported."""
+"""Patch a module as soon as it has been imported.
 
-from __future__ import annotations
+Some parts of torch are slow to import, and importing Inductor can spoil CUDA for forked children.
+"""
 
 import importlib.util
 import sys
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
-from .edits import CannotApply, Edits
+from .edits import Edits
+from .rewriting import rewrite
 
 
-def after_import(name: str, action: Callable[[], object]) -> Callable[[], object]:
-    """Call action() now if `name` is loaded; else as it loads. Returns a function that cancels the wait."""
-    finder = _Finder(name, action)
+def rewrite_later(edits: Edits, module: str, name: str, changes: Mapping[str, str], **hooks: object) -> None:
+    """Like rewrite(), once the module has been imported."""
+    once_imported(edits, module, lambda found: rewrite(edits, found, name, changes, **hooks))
+
+
+def once_imported(edits: Edits, name: str, patch: Callable[[Any], object]) -> None:
+    """Call patch(module) now, or as the module loads. A failure then undoes the whole patch."""
     if name in sys.modules:
-        action()
-    else:
-        sys.meta_path.insert(0, finder)
-    return lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None
+        patch(importlib.import_module(name))  # this waits if another thread is still importing it
+        return
 
-
-def once_imported(edits: Edits, name: str, patch: Callable[[Edits, Any], object]) -> None:
-    """For a part of torch that is slow to import, or whose import spoils CUDA for forked children."""
-    is_late = name not in sys.modules
-
-    def apply() -> None:
+    def patch_late() -> None:
+        edits.described.remove(waiting)
         try:
-            patch(edits, sys.modules[name])
-        except (CannotApply, AttributeError) as why:
-            if not is_late:
-                raise
-            warnings.warn(f"fxlab.guard cannot patch {name}: {why}", RuntimeWarning, stacklevel=1)
+            patch(sys.modules[name])
+        except Exception as why:
+            edits.fail(why)
 
-    edits.on_undo(after_import(name, apply))
+    edits.described.append(waiting := f"waits in sys.meta_path for {name} to be imported")
+    edits.on_undo(AfterImport(name, patch_late).cancel)
 
 
-class _Finder:
+class AfterImport:
+    """Calls an action when a module that is not yet loaded has run."""
+
     def __init__(self, name: str, action: Callable[[], object]) -> None:
         self.name, self.action, self.searching = name, action, False
+        sys.meta_path.insert(0, self)
+
+    def cancel(self) -> None:
+        # Removing in place would make an import on another thread skip one of Python's own finders.
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != self.name or self.searching:
             return None
         self.searching = True
         try:
-            spec = importlib.util.find_spec(name)
+            spec: Any = importlib.util.find_spec(name)
         finally:
             self.searching = False
         if spec is None or spec.loader is None:
             return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
+        loader, execute = spec.loader, spec.loader.exec_module
 
         # A spec may be looked up and never loaded, so the finder stays until the module really runs.
-        def execute_then_act(module: ModuleType) -> None:
-            del loader.exec_module
+        def execute_then_act(module: Any) -> None:
+            vars(loader).pop("exec_module", None)
             execute(module)
-            sys.meta_path.remove(self)
-            self.action()
+            if self in sys.meta_path:
+                self.cancel()
+                self.action()
 
         loader.exec_module = execute_then_act
         return spec

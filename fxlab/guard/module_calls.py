@@ -1,5 +1,14 @@
-"""A trace's patches on nn.Module affect only the threads that take part in that trace."""
+"""A trace's patches on nn.Module affect only the threads that take part in that trace.
 
+Torch: Tracer.trace replaces nn.Module.__call__ and __getattr__ for the whole process.
+Fails: another thread calls any module meanwhile. The call goes to the tracer, which raises NameError.
+Change: each thread gets the tracer's method or the original, as trace_threads.py decides. A forked child
+    undoes the patches of traces whose threads it does not have.
+Assumes: traced code hands work to other threads in one of the ways that trace_threads.py lists.
+"""
+
+import os
+import queue
 import threading
 from concurrent.futures import thread as thread_pool
 from typing import Any
@@ -8,16 +17,35 @@ from torch.fx import _symbolic_trace
 
 from .edits import Edits
 from .rewriting import BODY, rewrite
-from .trace_threads import Route, hand_over
+from .trace_threads import Route, give, open_routes, take
+
+HAND_OVERS = (
+    (threading, "Thread.start", "_guard_give(self, *vars(self).values())\n..."),
+    (thread_pool, "_WorkItem.__init__", "...\n_guard_give(self, *vars(self).values())"),
+    (thread_pool, "_WorkItem.run", "_guard_take(self, is_all_it_does=True)\n..."),
+    (queue, "Queue._put", "_guard_give(self, item)\n..."),
+    (queue, "Queue._get", "_guard_take(self, is_all_it_does=False)\n..."),
+)
 
 
 def apply(edits: Edits) -> None:
-    routed = {"_PatchedFnSetAttr(": "_guard_routed(cls, name, new_fn)"}
+    routed = {"_PatchedFnSetAttr(": "_guard_routed(self, cls, name, new_fn)"}
     rewrite(edits, _symbolic_trace, "_Patcher.patch_method", routed, _guard_routed=_routed)
-    for module, function in ((threading, "Thread.start"), (thread_pool, "_WorkItem.__init__")):
-        rewrite(edits, module, function, {BODY: "_guard_hand_over(self)\n..."}, _guard_hand_over=hand_over)
+    for module, function, body in HAND_OVERS:
+        if module is not queue or queue.Queue.__module__ == "queue":  # gevent has a Queue of its own
+            rewrite(edits, module, function, {BODY: body}, _guard_give=give, _guard_take=take)
 
 
-def _routed(cls: type, name: str, traced: Any) -> Any:
-    route = Route(cls, name, traced)
+def _routed(patcher: Any, cls: type, name: str, traced: Any) -> Any:
+    route = Route(patcher, cls, name, traced)
     return _symbolic_trace._PatchedFnSetAttr(cls, name, route.plain, route)
+
+
+def _end_other_threads_traces() -> None:
+    for route in list(open_routes()):
+        if route.thread != threading.get_ident():
+            route.patcher.__exit__(None, None, None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_end_other_threads_traces)

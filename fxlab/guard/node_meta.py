@@ -1,4 +1,10 @@
-"""Each thread has its own FX node metadata, which create_block_mask also writes."""
+"""Each thread has its own FX node metadata, which create_block_mask also writes.
+
+Torch: annotate() adds a key to a global dict and later removes it. A compile swaps that dict.
+Fails: a thread adds its key, a compile swaps the dict, and removing the key raises KeyError.
+Change: each thread has its own dict. Threads that take part in a trace share the tracer's.
+Assumes: an annotation is meant for the traces that its own thread starts.
+"""
 
 from torch.fx import traceback
 

@@ -5,8 +5,6 @@ intercept that. So torch's functions that use the name are rewritten to go throu
 stays, and shows the latest value, so code that we did not rewrite works as it does in plain torch.
 """
 
-from __future__ import annotations
-
 import ast
 import importlib
 import re
@@ -20,6 +18,7 @@ import torch
 from .edits import Edits
 from .rewriting import fill, recompile, transform_children
 from .trace_threads import thread_served
+from .waits import in_forked_child
 
 
 class Variable(dict[int, object]):
@@ -27,6 +26,7 @@ class Variable(dict[int, object]):
 
     def __init__(self, module: ModuleType, name: str, idle: object) -> None:
         self.space, self.name, self.idle, self.shown = vars(module), name, idle, vars(module)[name]
+        in_forked_child(self._forget_other_threads)
 
     @property
     def value(self) -> object:
@@ -52,6 +52,13 @@ class Variable(dict[int, object]):
     def _inherited(self) -> object:
         return self.get(thread_served(), self.idle)
 
+    def _forget_other_threads(self) -> None:
+        """A forked child has only the thread that forked, and its new threads reuse the others' ids."""
+        if self and not isinstance(self, Container):
+            for thread in self.keys() - {get_ident()}:
+                del self[thread]
+            self.shown = self.space[self.name] = self.get(get_ident(), self.idle)
+
 
 class Container(Variable):
     """For a value that torch changes in place. The first thread to ask keeps it; others get a new one."""
@@ -70,15 +77,16 @@ class Container(Variable):
 
 def localise(
     edits: Edits, module: ModuleType, idle: dict[str, Any], *users: str, own: Any = Variable
-) -> None:
+) -> dict[str, Any]:
     """Give each thread its own value of these globals, in the module and in the other modules named."""
     variables = {name: own(module, name, value) for name, value in idle.items()}
     mention = re.compile(rf"\b({'|'.join(idle)})\b")
     for user in (module, *map(importlib.import_module, users)):
         for name, variable in variables.items():
-            edits.add(user, f"_guard_{name}", variable)
-        edits.add(user, "_guard_in_dynamo", torch.compiler.is_dynamo_compiling)
+            edits.set(user, f"_guard_{name}", variable)
+        edits.set(user, "_guard_in_dynamo", torch.compiler.is_dynamo_compiling)
         recompile(edits, user, lambda _, text: bool(mention.search(text)), _redirect(variables))
+    return variables
 
 
 def _redirect(variables: dict[str, Variable]) -> Callable[[ast.FunctionDef], object]:

@@ -4,36 +4,39 @@ A wrapper would be another object and another frame, and torch looks at both. Th
 its identity and its line numbers, and references taken earlier see the change.
 """
 
-from __future__ import annotations
 import __future__
 
 import ast
-import copy
+import contextlib
+import difflib
+import functools
 import inspect
+import pickle
 import re
 import tokenize
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from .edits import CannotApply, Edits, functions_in
+from .edits import CannotApply, Edits
 
 BODY = "the whole body"
-MATCHED = (ast.Call, ast.Attribute, ast.Assign, ast.Global, ast.Return)
+MATCHED = (ast.Call, ast.Attribute, ast.Name, ast.Assign, ast.Global, ast.Return)
 
-# The syntax behind the code that this install() has made, so that two patches can change one function.
-trees: dict[CodeType, ast.Module] = {}
+# The syntax of each function before and after a change. It lets two patches change one function.
+_trees: dict[CodeType, Any] = {}
 
 
 def rewrite(edits: Edits, module: ModuleType, name: str, changes: Mapping[str, str], **hooks: object) -> None:
     """In one function, replace the BODY, or the code that reads like a key. "f(" means any call of f.
 
-    In a replacement, `...` stands for what was there, and the hooks can be used by their names.
+    In a replacement, `...` stands for what was there. The hooks become globals of the module, for it to use.
     """
     unused, (outer, _, inner) = set(changes), name.partition(".<locals>.")
 
     def change(node: Any) -> Any:
         text = ast.unparse(node) if isinstance(node, MATCHED) else ""
+        text = f"if {ast.unparse(node.test)}:" if isinstance(node, ast.If) else text
         called = f"{ast.unparse(node.func)}(" if isinstance(node, ast.Call) else None
         key = next((key for key in changes if key in (text, called)), None)
         if key is None:
@@ -49,11 +52,11 @@ def rewrite(edits: Edits, module: ModuleType, name: str, changes: Mapping[str, s
                 node.body = fill(changes.get(BODY, "..."), node.body)
                 return unused.discard(BODY)
 
+    for hook, value in hooks.items():  # first, since another thread may run the new code at once
+        edits.set(module, hook, value)
     recompile(edits, module, lambda qualname, _: qualname == outer, edit)
     if unused:
         raise CannotApply(f"{module.__name__}.{name} does not have: {', '.join(sorted(unused))}")
-    for hook, value in hooks.items():
-        edits.add(module, hook, value)
 
 
 def transform_children(node: ast.AST, change: Callable[[Any], Any]) -> ast.AST:
@@ -80,26 +83,47 @@ def recompile(
     edits: Edits, module: ModuleType, wanted: Callable[[str, str], bool], edit: Callable[[Any], object]
 ) -> None:
     """Apply edit() to the syntax of each function or method for which wanted(name, its text) holds."""
-    try:
-        source = inspect.getsource(module)
-    except OSError as error:
-        raise CannotApply(f"the source of {module.__name__} is not installed") from error
-    live = [function for function in functions_in(module) if function.__globals__ is vars(module)]
-    for name, line, text in _definitions(source):
+    live = list(functions_in(module))
+    for name, line, text in _definitions(inspect.getsource(module)):
         if not wanted(name, text):
             continue
         running = next((f.__code__ for f in live if f.__code__.co_qualname == name), None)
-        tree: Any = copy.deepcopy(trees[running]) if running in trees else _parse(name, line, text)
-        # A listener of `fxlab exec --watch` gives way to a patch of the same function.
+        tree = _trees[running] if running in _trees else _parse(name, line, text)
+        # A listener of `fxlab exec --watch` gives way to a copy of this folder in another package.
         is_watched = running and "'_watch_" in str(_outline(running))
         if running is None or not (is_watched or _outline(_compile(tree, name, module)) == _outline(running)):
             raise CannotApply(f"{module.__name__}.{name} does not match its source; already patched?")
-        edit(tree.body[0].body[0] if "." in name else tree.body[0])
-        trees[new := _compile(tree, name, module)] = tree
+        _trees[running], tree = tree, pickle.loads(pickle.dumps(tree))  # deepcopy is ten times slower
+        edit(_function(tree))
+        _trees[new := _compile(tree, name, module)] = tree
+        edits.rewritten.append((f"{module.__name__}.{name}", running, new))
         renewed = {code.co_qualname: code for code in nested_code(new)}
         for function in live:
             if function.__code__ in nested_code(running):
-                edits.replace(function, "__code__", renewed[function.__code__.co_qualname])
+                edits.on_undo(functools.partial(setattr, function, "__code__", function.__code__))
+                function.__code__ = renewed[function.__code__.co_qualname]
+
+
+def unified_diff(patches: Mapping[str, Edits]) -> str:
+    """Each function as torch wrote it, against what its last patch left. Comments are not part of either."""
+    changes: dict[str, list[tuple[str, CodeType, CodeType]]] = {}
+    for patch, edits in patches.items():
+        for name, old, new in edits.rewritten:
+            changes.setdefault(name, []).append((patch, old, new))
+    lines: list[str] = []
+    for name, steps in sorted(changes.items()):
+        old, new = (ast.unparse(_function(_trees[code])).splitlines() for code in (steps[0][1], steps[-1][2]))
+        # As `diff -w` does, count a line that has only moved into a `with` block as unchanged.
+        same = difflib.SequenceMatcher(None, [*map(str.strip, old)], [*map(str.strip, new)], autojunk=False)
+        for old_at, new_at, size in same.get_matching_blocks():
+            old[old_at : old_at + size] = new[new_at : new_at + size]
+        authors = ", ".join(dict.fromkeys(patch for patch, _, _ in steps))
+        lines += difflib.unified_diff(old, new, name, name, "", authors, lineterm="")
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _function(tree: Any) -> Any:
+    return tree.body[0].body[0] if isinstance(tree.body[0], ast.ClassDef) else tree.body[0]
 
 
 def _definitions(source: str) -> Iterator[tuple[str, int, str]]:
@@ -112,10 +136,10 @@ def _definitions(source: str) -> Iterator[tuple[str, int, str]]:
 
 
 def _split_before(keyword: str, text: str) -> Iterator[tuple[str, int, str]]:
-    line, head = 0, re.compile(rf"(?:{keyword})(\w+)")
-    for part in re.split(rf"\n(?={keyword})", text):
+    line, head = 0, re.compile(rf"(?:{keyword})\w+")
+    for part in re.split(rf"\n(?={head.pattern})", text):
         if named := head.match(part):
-            yield named[1], line, part + "\n"
+            yield named[0].split()[1], line, part + "\n"
         line += part.count("\n") + 1
 
 
@@ -123,9 +147,12 @@ def _parse(name: str, line: int, text: str) -> Any:
     owner, is_method, _ = name.partition(".")
     try:
         block = "".join(inspect.getblock(text.splitlines(keepends=True)))
-        return ast.parse((f"class {owner}:" if is_method else "") + "\n" * line + block)
+        tree = ast.parse((f"class {owner}:" if is_method else "") + "\n" * line + block)
     except (SyntaxError, tokenize.TokenError) as error:
         raise CannotApply(f"cannot read the source of {name}") from error
+    if ast.get_docstring(_function(tree)):  # the function object keeps its own
+        del _function(tree).body[0]
+    return tree
 
 
 def _compile(tree: Any, name: str, module: ModuleType) -> CodeType:
@@ -148,3 +175,26 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from nested_code(constant)
+
+
+def functions_in(module: ModuleType) -> Iterator[FunctionType]:
+    """The functions and methods that a module defines, under whatever decorators and wrappers."""
+    pending, seen = list(vars(module).values()), set()
+    while pending:
+        item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if type(item) is FunctionType:
+            if item.__globals__ is vars(module):
+                yield item
+            pending.append(vars(item).get("__wrapped__"))
+            for cell in item.__closure__ or ():
+                with contextlib.suppress(ValueError):  # an empty cell
+                    pending.append(cell.cell_contents)
+        elif issubclass(type(item), type) and vars(item).get("__module__") == module.__name__:
+            pending += vars(item).values()
+        elif type(item) is property:
+            pending += [item.fget, item.fset]
+        elif hasattr(type(item), "__get__"):  # staticmethod, functools.cache, a tracing library's proxy
+            pending.append(getattr(item, "__wrapped__", None))

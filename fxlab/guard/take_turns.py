@@ -1,13 +1,13 @@
 """Traces, exports and compiles take turns; calls to code that is already compiled do not.
 
-Eager cond, scan and flex attention trace their backward on every step. Those traces take no turn, and
-so the state that make_fx needs is kept per thread.
+Torch: a trace patches nn.Module and several globals, and restores what it found. Only compiles take a lock.
+Fails: two traces overlap and restore in the wrong order, so the patches stay for good.
+Change: traces and exports queue for the compile lock too. Eager cond, scan and flex attention trace their
+    backward on every step, so they take no turn, and the state that they need is kept per thread.
+Assumes: the thread whose turn it is does not wait for one in the queue. If it does, see turn_lock.py.
 """
 
-from __future__ import annotations
-
 import contextlib
-import os
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,10 +15,11 @@ from typing import Any
 import torch
 from torch._dynamo import convert_frame
 from torch.export import _trace, exported_program
-from torch.fx import _symbolic_trace
+from torch.fx import _symbolic_trace, graph
 from torch.fx.experimental import proxy_tensor
 
 from .edits import Edits
+from .import_hook import rewrite_later
 from .per_thread import Container, localise
 from .rewriting import BODY, rewrite
 from .turn_lock import TurnLock
@@ -58,9 +59,15 @@ def apply(edits: Edits) -> None:
             try:
                 yield real
             finally:
-                lock.outlast_guests()
+                lock.wait_for_later_turns()
 
-    edits.replace(convert_frame, "compile_lock", lock)
+    edits.set(convert_frame, "compile_lock", lock)
+    progress = {BODY: "_guard_progress()\n..."}
+    rewrite(edits, graph, "Graph.create_node", progress, _guard_progress=lock.note_progress)
+    building = {BODY: "with _guard_building(): ..."}
+    rewrite_later(
+        edits, "torch._inductor.compile_fx", "compile_fx_inner", building, _guard_building=lock.building
+    )
     in_turn = {BODY: "with _guard_turn(): ..."}
     patching = {"_new_patcher()": "_guard_patcher(self, _new_patcher)"}
     rewrite(edits, _symbolic_trace, "Tracer.trace", patching, _guard_patcher=patcher)
@@ -75,12 +82,3 @@ def apply(edits: Edits) -> None:
     localise(edits, proxy_tensor, shared, "torch._higher_order_ops.utils")
     modes = "_mode_stack_state_for_pre_dispatch"
     localise(edits, torch._ops, {modes: getattr(torch._ops, modes)}, own=Container)
-
-
-def _after_fork() -> None:
-    if isinstance(convert_frame.compile_lock, TurnLock):
-        convert_frame.compile_lock.after_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -1,9 +1,22 @@
-"""Each thread has its own FX tracing flag, so the safety check sees only its own trace."""
+"""Each thread has its own FX tracing flag, so the safety check sees only its own trace.
+
+Torch: up to 2.13, Tracer.trace sets a global flag, and a compiled function refuses to run while it is set.
+Fails: one thread compiles, which traces. Another calls a compiled function meanwhile, and raises
+    "Detected that you are using FX to symbolically trace a dynamo-optimized function".
+Change: each thread has its own value of the flag.
+Assumes: another thread is being traced only if the tracer has handed it a proxy.
+"""
 
 from torch.fx import _symbolic_trace
 
 from .edits import CannotApply, Edits, NotNeeded
-from .per_thread import localise
+from .per_thread import Variable, localise
+from .trace_threads import thread_served
+
+
+class _Flag(Variable):
+    def _inherited(self) -> object:
+        return self.get(thread_served(with_proxy=True), self.idle)
 
 
 def apply(edits: Edits) -> None:
@@ -11,4 +24,6 @@ def apply(edits: Edits) -> None:
         raise NotNeeded("this torch already keeps the flag per thread")
     if not hasattr(_symbolic_trace, "_is_fx_tracing_flag"):
         raise CannotApply("torch.fx._symbolic_trace has no _is_fx_tracing_flag")
-    localise(edits, _symbolic_trace, {"_is_fx_tracing_flag": False}, "torch._higher_order_ops.utils")
+    localise(
+        edits, _symbolic_trace, {"_is_fx_tracing_flag": False}, "torch._higher_order_ops.utils", own=_Flag
+    )

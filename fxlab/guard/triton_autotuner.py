@@ -1,6 +1,10 @@
-"""Triton's autotuner keeps each launch's arguments and saved tensors per thread, with no lock."""
+"""Triton's autotuner keeps each launch's arguments and saved tensors per thread, with no lock.
 
-from __future__ import annotations
+Triton: Autotuner.run stores them on the shared object, and clears them when any launch ends.
+Fails: one thread's launch ends while another thread is still tuning, which then reads None.
+Change: a thread reads back what it wrote itself.
+Assumes: SCRATCH names everything that a launch stores there.
+"""
 
 import importlib.util
 import threading
@@ -37,4 +41,4 @@ def apply(edits: Edits) -> None:
     from triton.runtime.autotuner import Autotuner
 
     for name in SCRATCH:
-        edits.add(Autotuner, name, _OwnValue(name))
+        edits.set(Autotuner, name, _OwnValue(name))

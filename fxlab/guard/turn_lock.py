@@ -1,72 +1,40 @@
 """A queue in which traces and compiles take turns. It stands in for dynamo's compile lock.
 
-Whoever has the turn runs the user's code, which may be waiting for the very thread that is queueing. So
-every wait that plain torch lacks ends, with a warning, once the holder has stopped reaching new places.
+The thread whose turn it is runs the user's code, which may be waiting for a thread in the queue. So a wait
+that plain torch does not have gives up once that thread has added no node to a graph for STALL_SECONDS.
+Inductor adds none while it builds kernels, so it is allowed BUILD_SECONDS.
 """
 
-from __future__ import annotations
-
 import contextlib
-import sys
 import threading
 import time
-import traceback
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from .other_threads import cpu_seconds, top_frame
+from .waits import give_up, in_forked_child
 
-POLL_SECONDS = 0.05
-# How long a holder may stay in places where it has already been: asleep, computing, or with a compiler.
-STALL_SECONDS, BUSY_SECONDS, COMPILER_SECONDS = 5.0, 30.0, 600.0
-BUSY_SHARE = 0.1  # of a core
-COMPILERS = (
-    "subprocess",
-    "triton.compiler",
-    "torch._inductor.async_compile",
-    "torch._inductor.autotune_process",
-    "torch._inductor.codecache",
-    "torch._inductor.select_algorithm",
-)
+STALL_SECONDS, BUILD_SECONDS, POLL_SECONDS = 5.0, 600.0, 0.05
 
 
 class _Turn:
     def __init__(self, is_compile: bool) -> None:
-        self.thread, self.is_compile, self.running = threading.current_thread(), is_compile, False
-        self._places: set[int] = set()
-        self._looked_at = self._still_for = self._cpu_then = 0.0
-        self._stalled = False
+        self.thread, self.is_compile = threading.get_ident(), is_compile
+        self.running, self.builds = False, 0
+        self.still_since: float | None = None  # a waiter sets this, and progress clears it
 
     def has_stalled(self) -> bool:
-        gap = time.monotonic() - self._looked_at
-        if gap < POLL_SECONDS / 2:
-            return self._stalled
-        self._looked_at += gap
-        with top_frame(self.thread) as top:
-            stack = list(traceback.walk_stack(top)) if top else []
-            place = hash(tuple((id(frame.f_code), line) for frame, line in stack))
-            in_compiler = any(str(f.f_globals.get("__name__")).startswith(COMPILERS) for f, _ in stack)
-        cpu = cpu_seconds(self.thread) or 0.0
-        if place not in self._places:
-            self._places.add(place)
-            self._still_for, self._cpu_then, self._stalled = 0.0, cpu, False
-        elif not self._stalled:
-            # After a longer gap nobody was waiting, or the whole process was paused.
-            self._still_for += min(gap, 10 * POLL_SECONDS)
-            busy = cpu - self._cpu_then > BUSY_SHARE * self._still_for
-            patience = COMPILER_SECONDS if in_compiler else BUSY_SECONDS if busy else STALL_SECONDS
-            self._stalled = self._still_for > patience
-        return self._stalled
+        self.still_since = since = self.still_since or time.monotonic()
+        return time.monotonic() - since > (BUILD_SECONDS if self.builds else STALL_SECONDS)
 
 
 class TurnLock:
     def __init__(self, compile_lock: Any) -> None:
         self._lock, self._changed = compile_lock, threading.Condition()
         self._turns: list[_Turn] = []  # first come, first served
+        in_forked_child(self._forget_other_threads)
 
     def acquire(self, blocking: bool = True, timeout: float = -1, *, is_compile: bool = True) -> bool:
-        turn = _Turn(is_compile)
+        turn, acquired = _Turn(is_compile), False
         deadline = time.monotonic() + (0 if not blocking else timeout if timeout >= 0 else float("inf"))
         # A thread that has a turn may nest traces in it; a compile needs dynamo's lock as well.
         nested = self._lock._is_owned() or (self.is_mine() and not is_compile)
@@ -75,45 +43,19 @@ class TurnLock:
                 self._turns.append(turn)
                 while not (nested or self._may_run(turn)):
                     if time.monotonic() >= deadline:
-                        self._leave(turn)
                         return False
                     self._changed.wait(POLL_SECONDS)
                 turn.running = True
-            if is_compile and not self._lock.acquire(blocking, timeout):
+            acquired = not is_compile or self._lock.acquire(blocking, timeout)
+            return acquired
+        finally:
+            if not acquired:
                 self._leave(turn)
-                return False
-        except BaseException:
-            self._leave(turn)
-            raise
-        return True
-
-    def _may_run(self, turn: _Turn) -> bool:
-        holders = self._holders()
-        if not holders:
-            return self._turns[0].thread is turn.thread or self.is_mine()
-        if turn.is_compile and any(holder.is_compile for holder in holders):
-            return False  # torch's own wait
-        if not all([holder.has_stalled() for holder in holders]):
-            return False
-        _warn(holders[-1].thread)
-        return True
-
-    def _holders(self) -> list[_Turn]:
-        return [t for t in self._turns if t.running and t.thread is not threading.current_thread()]
-
-    def is_mine(self) -> bool:
-        return any(turn.running and turn.thread is threading.current_thread() for turn in self._turns[:])
 
     def release(self, *, is_compile: bool = True) -> None:
         if is_compile:
             self._lock.release()
-        self._leave([turn for turn in self._turns[:] if turn.thread is threading.current_thread()][-1])
-
-    def _leave(self, turn: _Turn) -> None:
-        with self._changed:
-            if turn in self._turns:
-                self._turns.remove(turn)
-            self._changed.notify_all()
+        self._leave(self._mine()[-1])
 
     __enter__ = acquire
 
@@ -123,6 +65,21 @@ class TurnLock:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._lock, name)
 
+    def is_mine(self) -> bool:
+        return any(turn.running for turn in self._mine())
+
+    def note_progress(self, builds: int = 0) -> None:
+        for turn in self._mine():
+            turn.still_since, turn.builds = None, turn.builds + builds
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        self.note_progress(builds=+1)
+        try:
+            yield
+        finally:
+            self.note_progress(builds=-1)
+
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         self.acquire(is_compile=False)
@@ -131,29 +88,37 @@ class TurnLock:
         finally:
             self.release(is_compile=False)
 
-    def outlast_guests(self) -> None:
-        """Whoever was let in beside this trace has patched torch on top of it, and must unpatch first."""
+    def wait_for_later_turns(self) -> None:
+        """A thread that gave up waiting for this trace has patched torch on top of it, and must end first."""
         with self._changed:
-            mine = next(t for t in self._turns if t.thread is threading.current_thread())
-            while guests := [t for t in self._holders() if self._turns.index(t) > self._turns.index(mine)]:
-                if all([guest.has_stalled() for guest in guests]):
-                    return _warn(guests[-1].thread)
+            while later := self._running_elsewhere(start=self._turns.index(self._mine()[0])):
+                if all([turn.has_stalled() for turn in later]):
+                    return give_up("another thread's compile or trace")
                 self._changed.wait(POLL_SECONDS)
 
-    def after_fork(self) -> None:
+    def _may_run(self, turn: _Turn) -> bool:
+        others = self._running_elsewhere()
+        if not others:
+            return self._turns[0].thread == turn.thread or self.is_mine()
+        is_torchs_own_wait = turn.is_compile and any(other.is_compile for other in others)
+        if is_torchs_own_wait or not all([other.has_stalled() for other in others]):
+            return False
+        give_up("another thread's compile or trace")
+        return True
+
+    def _mine(self) -> list[_Turn]:
+        return [turn for turn in self._turns[:] if turn.thread == threading.get_ident()]
+
+    def _running_elsewhere(self, start: int = 0) -> list[_Turn]:
+        return [turn for turn in self._turns[start:] if turn.running and turn.thread != threading.get_ident()]
+
+    def _leave(self, turn: _Turn) -> None:
+        with self._changed:
+            self._turns = [other for other in self._turns if other is not turn]
+            self._changed.notify_all()
+
+    def _forget_other_threads(self) -> None:
         """Only the forking thread lives on in a child, so nobody else would ever let go."""
-        self._changed = threading.Condition()
-        self._turns = [turn for turn in self._turns if turn.thread is threading.current_thread()]
-        if not self._lock._is_owned():
+        if self._running_elsewhere() and not self._lock._is_owned():
             self._lock._at_fork_reinit()
-
-
-def _warn(holder: threading.Thread) -> None:
-    message = (
-        f"fxlab.guard: the compile or trace in thread {holder.name!r} has not moved for some seconds, "
-        "so another thread goes ahead beside it, as it would without the guard"
-    )
-    try:
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-    except RuntimeWarning:  # -W error must not fail a program that works without the guard
-        print(f"RuntimeWarning: {message}", file=sys.stderr)
+        self._changed, self._turns = threading.Condition(), self._mine()

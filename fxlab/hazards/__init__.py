@@ -14,6 +14,8 @@ HAZARDS = {
     "mask-vs-compile": "leaks",
     "rng-rewind": "leaks",
     "is-compiling-leak": "leaks",
+    "copy-vs-compile": "leaks",
+    "stream-vs-compile": "leaks",
     "config-leak": "config",
     "config-lost": "config",
     "duplicate-compile": "compiling",
@@ -29,6 +31,7 @@ HAZARDS = {
     "caching-autotuner": "autotuner",
     "device-guard": "devices",
     "cudagraph-tls": "devices",
+    "cudagraph-step": "devices",
 }
 
 

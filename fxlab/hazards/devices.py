@@ -24,6 +24,24 @@ def cudagraph_tls(stage: Stage) -> None:
     (_thread_state if stage.device == "cpu" else _real_graphs)(stage)
 
 
+def cudagraph_step(stage: Stage) -> None:
+    """Torch's own decision whether a step's outputs may be overwritten. No graph is recorded."""
+    from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
+
+    stage.covers = "the decision only"
+    manager = object.__new__(CUDAGraphTreeManager)
+    manager.running_forwards_with_pending_backwards = False
+    fast, x = stage.compile(step), stage.ones(4)
+    fast(x)
+
+    def holder() -> None:
+        manager.update_generation()
+        stage.park("between two graphs of one step")
+        stage.require(not manager.can_start_new_generation(), "another thread's call has ended this step")
+
+    stage.overlap(holder, lambda: stage.call("warm call", fast, step, x))
+
+
 def _thread_state(stage: Stage) -> None:
     """Torch's own lookup of a thread's trees, and its own reuse of recordings. Recording is a stand-in."""
     from torch._inductor import compile_fx, cudagraph_trees

@@ -1,5 +1,6 @@
 """A compile changes state that the bystander uses without calling anything compiled."""
 
+import copy
 import random
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..outcomes import Invalid
 from ..rig.stage import Stage
-from .compiling import recompiling
+from .compiling import recompiling, step
 
 
 def causal_blocks(device: str = "cpu") -> torch.Tensor:
@@ -63,3 +64,36 @@ def is_compiling_leak(stage: Stage) -> None:
         stage.require(not answer, "is_compiling() is True in a thread that is not compiling")
 
     stage.overlap(recompiling(stage)[1], bystander)
+
+
+def copy_vs_compile(stage: Stage) -> None:
+    template, copies = torch.fx.symbolic_trace(step), []
+
+    def bystander() -> None:
+        stage.note("copies a GraphModule")
+        copies.append(copy.deepcopy(template))
+
+    stage.overlap(recompiling(stage)[1], bystander)
+    for copied in copies:
+        stage.call("the copy", stage.compile(copied), step, stage.ones(4))
+
+
+def stream_vs_compile(stage: Stage) -> None:
+    """The holder is in a warm call whose graph is about to look up a stream. The bystander compiles."""
+    pending: list[Any] = []
+
+    def on_stream(x: torch.Tensor, stream: Any) -> torch.Tensor:
+        with stream:
+            return x + 1
+
+    def backend(graph: Any, inputs: Any) -> Any:
+        return lambda *args: (pending and pending.pop()(), graph(*args))[1]
+
+    fast = stage.remedy.wrap(torch.compile(on_stream, backend=backend), on_stream)
+    x, stream = torch.ones(1), torch.Stream("cpu")
+    fast(x, stream)
+    pending.append(lambda: stage.park("in a warm call"))
+    stage.overlap(
+        lambda: stage.require(fast(x, stream).item() == 2, "the warm call gave a wrong value"),
+        lambda: stage.call("compile", stage.compile(step), step, stage.ones(4)),
+    )

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ..guard.random_state import generators
 from . import hooks, wording
+from .draws import generators
 from .holds import POLL_SECONDS, Holds
 from .watcher import Watcher, other_threads, own_stack
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import random
 import sys
 import threading
 from collections.abc import Callable
@@ -10,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..guard.random_state import generators
+from ..guard.generators import is_compiling as has_private_generator
 from ..guard.rewriting import BODY
 from . import hooks
 from .holds import Holds
@@ -21,6 +23,23 @@ SETTERS = {
     "cuda": ("torch.cuda.random", "set_rng_state", "new_state"),
     "python": ("random", "Random.setstate", "state"),
 }
+
+
+def generators() -> dict[str, Callable[[], object]]:
+    """By name, a function that reads the state of each generator that threads share."""
+    readers = {"python": super(random.Random, random._inst).getstate}
+    readers["cpu"] = functools.partial(_state_of, torch.default_generator)
+    if torch.cuda.is_initialized():  # this has not run on a GPU
+        readers["cuda"] = functools.partial(
+            _state_of, torch.cuda.default_generators[torch.cuda.current_device()]
+        )
+    return readers
+
+
+def _state_of(generator: Any) -> Any:
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        state = generator.get_state()
+        return ctypes.string_at(state.data_ptr(), state.numel())
 
 
 def listen(watcher: Watcher, holds: Holds | None) -> None:
@@ -35,7 +54,9 @@ def listen(watcher: Watcher, holds: Holds | None) -> None:
         span.beside.update(drawn.names)
 
     def setting(name: str, state: Any) -> None:
-        by_dynamo = sys._getframe(2).f_code.co_filename.endswith("convert_frame.py")  # so not by the guard
+        if name == "cpu" and has_private_generator():
+            return
+        by_dynamo = sys._getframe(2).f_code.co_filename.endswith("convert_frame.py")
         by_its_cpp = name == "python" and torch.__version__ >= "2.12" and not watcher.mine()
         if (by_dynamo or by_its_cpp) and name in getattr(drawn, "names", ()):
             drawn.names.remove(name)
@@ -52,4 +73,7 @@ def listen(watcher: Watcher, holds: Holds | None) -> None:
     if holds:
         holds.around = around_hold
     for name, (module, function, argument) in SETTERS.items():
-        hooks.insert(module, function, {BODY: f"_watch_set({name!r}, {argument})\n..."}, _watch_set=setting)
+        heard = f"_watch_set({name!r}, {argument})"
+        # The guard may drop a call of Python's setter, so that one is heard only if it runs to its end.
+        body = f"...\nif self is _inst: {heard}" if name == "python" else f"{heard}\n..."
+        hooks.insert(module, function, {BODY: body}, _watch_set=setting)

@@ -17,8 +17,8 @@ import torch
 from torch._dynamo.output_graph import OutputGraph
 from torch.fx import _symbolic_trace
 
-from ..guard.other_threads import cpu_seconds, stack_of
 from ..guard.rewriting import BODY
+from ..stacks import cpu_seconds, stack_of
 from . import hooks
 from .watcher import Span, Watcher, other_threads
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -12,8 +11,9 @@ from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 from ..guard.edits import CannotApply, Edits
-from ..guard.import_hook import after_import
-from ..guard.rewriting import rewrite, trees
+from ..guard.import_hook import rewrite_later
+
+unattached: list[str] = []  # the functions that a listener could not get into
 
 
 def wrap(owner: Any, name: str, listener: Callable[..., Any]) -> None:
@@ -26,18 +26,17 @@ def wrap(owner: Any, name: str, listener: Callable[..., Any]) -> None:
 
 
 def insert(module: str, function: str, changes: dict[str, str], **hooks: Any) -> None:
-    """In place, with no frame added. Where the guard patches the same function, its fix is what stays."""
+    """Put a listener into one of torch's functions, in place, with no frame added."""
 
-    def apply() -> None:
-        with contextlib.suppress(CannotApply):
-            try:
-                rewrite(Edits(), sys.modules[module], function, changes, **hooks)
-            finally:
-                trees.clear()
+    def failed(why: Exception) -> None:
+        unattached.append(f"{module}.{function}")
 
     for hook in hooks.values():
         hidden(hook)
-    after_import(module, apply)
+    try:
+        rewrite_later(Edits(failed), module, function, changes, **hooks)
+    except (CannotApply, OSError) as why:
+        failed(why)
 
 
 def hidden(function: Any) -> None:

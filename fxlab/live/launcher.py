@@ -16,8 +16,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ..errors import FxlabError
-from ..guard.import_hook import after_import
-from .arming import patch_torch, watch
+from .arming import once_torch_is_imported, patch_torch, watch
 from .plan import Plan
 
 
@@ -28,10 +27,18 @@ def require_script(program: str) -> None:
         raise FxlabError(f"cannot open {program!r}: no such file{hint}")
 
 
-def launch(program: str, arguments: list[str], *, is_module: bool, guarded: bool, record: Path | None) -> int:
+def launch(
+    program: str,
+    arguments: list[str],
+    *,
+    is_module: bool,
+    guarded: bool,
+    record: Path | None,
+    **options: bool,
+) -> int:
     if not is_module:
         require_script(program)
-    plan = Plan(guarded, None, os.urandom(8).hex())
+    plan = Plan(guarded, None, os.urandom(8).hex(), **options)
     if record is not None:
         from .record import own_file
 
@@ -41,7 +48,7 @@ def launch(program: str, arguments: list[str], *, is_module: bool, guarded: bool
 
     def arm() -> None:
         # Torch reads environment variables as it loads, so the script must be the one to import it.
-        after_import("torch", lambda: patch_torch(plan, watcher))
+        once_torch_is_imported(lambda: patch_torch(plan, watcher))
 
     previous_main = sys.modules["__main__"]  # noqa: F841 - its globals must outlive this call
     main = sys.modules["__main__"] = ModuleType("__main__")

@@ -16,6 +16,8 @@ class Plan(NamedTuple):
     guarded: bool
     record: str | None  # the first process's
     run: str  # tells this run's records from older ones
+    own_rng: bool = False
+    release_gil: bool = False
 
     def pass_on(self) -> None:
         if self.guarded or self.record:

@@ -14,9 +14,9 @@ from torch._dynamo import convert_frame, exc
 from torch.fx import Tracer
 
 from ..environment import describe
-from ..guard.other_threads import stack_of
 from ..guard.rewriting import BODY
 from ..outcomes import summary
+from ..stacks import stack_of
 from . import checkpoints, draws, hooks, settings
 from .holds import Holds
 from .watcher import Watcher

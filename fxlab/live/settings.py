@@ -67,7 +67,7 @@ class _Setting:
 
 def _is_write_back() -> bool:
     """Dynamo calls the setter, or its wrapper in torch."""
-    callers = itertools.islice(traceback.walk_stack(sys._getframe(2)), 3)
+    callers = itertools.islice(traceback.walk_stack(sys._getframe(2)), 4)
     return any(frame.f_code.co_qualname == "preserve_global_state.<locals>._fn" for frame, _ in callers)
 
 

@@ -61,9 +61,12 @@ NEEDED_FOR = {
     "anomaly_mode": ["anomaly-leak"],
     "fullgraph_count": ["fullgraph-count"],
     "export_load": ["load-vs-load"],
+    "dynamo_flags": ["copy-vs-compile"],
+    "graph_inputs": ["stream-vs-compile"],
     "triton_autotuner": ["triton-autotuner"],
     "inductor_kernels": ["caching-autotuner"],
     "cuda_graphs": ["cudagraph-tls"],
+    "cuda_graph_steps": ["cudagraph-step"],
     "device_guard": ["device-guard"],
 }
 PRECOMPILED: dict[str, Any] = {"arm": "precompiled", "remedy": "none", "precompile": True}

@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, contextmanager
 from types import CodeType, FrameType
 from typing import Any, Literal
 
-from ..guard.other_threads import top_frame
+from ..stacks import top_frame
 
 POLL_SECONDS = 0.01
 POLLS_TO_BE_SURE = 5
