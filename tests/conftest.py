@@ -10,29 +10,57 @@ import pytest
 from fxlab.isolation.runner import runner_for
 
 ROOT = Path(__file__).parent.parent
-# Other releases to test the hazards and the guard on, such as "2.13.0 2.16.0". Each takes gigabytes.
-OTHER_TORCHES = os.environ.get("FXLAB_TEST_TORCH", "").split()
-# More interpreters, each with a torch of its own.
-OTHER_PYTHONS = os.environ.get("FXLAB_TEST_PYTHON", "").split()
-SLOW = bool(os.environ.get("FXLAB_TEST_SLOW"))
-slow_only = pytest.mark.skipif(not SLOW, reason="needs FXLAB_TEST_SLOW=1")
-RELEASES = [pytest.param({}, id="installed"), *(pytest.param({"torch": v}, id=v) for v in OTHER_TORCHES)]
-PYTHONS = [pytest.param({"python": path}, id=Path(path).parent.parent.name) for path in OTHER_PYTHONS]
+# A test with one of these markers runs only when -m or --everything asks for it, or its variable is set.
+OPT_IN = {
+    "extended": "FXLAB_TEST_SLOW",
+    "slow": "FXLAB_TEST_SLOW",
+    "other_torch": "FXLAB_TEST_TORCH",
+    "other_python": "FXLAB_TEST_PYTHON",
+    "released": "FXLAB_TEST_RELEASED",
+}
+OTHER_TORCHES = os.environ.get("FXLAB_TEST_TORCH", "").split() or ["2.13.0", "2.16.0"]
+OTHER_PYTHONS = os.environ.get("FXLAB_TEST_PYTHON", "").split()  # each with a torch of its own
 
 
-def pytest_collection_modifyitems(items):
-    """The notebooks take as long as all the rest, so they start first, on a worker of their own."""
+def interpreters(slow=()):
+    """Parameters for runner_for(). `slow` names those on which the test is too costly for CI."""
+    found = [pytest.param({}, id="installed")]
+    others = [("torch", version, version) for version in OTHER_TORCHES]
+    others += [("python", path, Path(path).parent.parent.name) for path in OTHER_PYTHONS]
+    for kind, value, name in others:
+        marks = [getattr(pytest.mark, f"other_{kind}"), *[pytest.mark.slow] * bool({kind, value} & set(slow))]
+        found.append(pytest.param({kind: value}, id=name, marks=marks))
+    return found
+
+
+def tiered(values, *, default=(), marker=pytest.mark.slow):
+    """Parameters, of which only those in `default` run without the marker."""
+    return [pytest.param(value, marks=[] if value in default else marker) for value in values]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--everything", action="store_true", help="run the tests of every tier")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        return all(os.environ.get(OPT_IN[mark.name]) for mark in item.iter_markers() if mark.name in OPT_IN)
+
+    if not config.option.everything and not config.option.markexpr:
+        config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+        items[:] = filter(is_wanted, items)
+    # The notebooks take as long as all the rest, so they start first, on a worker of their own.
     items.sort(key=lambda item: item.path.name != "test_notebooks.py")
 
 
-@pytest.fixture(scope="session", params=RELEASES + PYTHONS)
+@pytest.fixture(scope="session", params=interpreters())
 def runner(request):
     return runner_for(**request.param)
 
 
-@pytest.fixture(scope="session", params=RELEASES + PYTHONS * SLOW)
+@pytest.fixture(scope="session", params=interpreters(slow=["python", "2.13.0"]))
 def each_torch(request):
-    """For what depends on torch's release, and hardly on Python's."""
+    """For costly tests, which CI runs only on the oldest and the newest torch."""
     return runner_for(**request.param)
 
 

@@ -1,6 +1,6 @@
 """Compile, trace and export programs that torch ships, with and without the guard.
 
-python differential.py [--modules N] [--every N] prints JSON: what was compared, and every difference.
+python differential.py [--modules N] [--every N] [--alone] prints what was compared, and every difference.
 Each arm runs in a fork of this process, so even addresses and counters agree.
 """
 
@@ -98,6 +98,48 @@ def compile_with(transform):
     return observe
 
 
+@torch.compiler.allow_in_graph
+def noisy(x):
+    return x * random.random()
+
+
+def own_programs():
+    """Torch's databases have none that draws or changes a setting while it is being compiled."""
+
+    def sets_determinism(x):
+        scale = 2 if torch.is_deterministic_algorithms_warn_only_enabled() else 3
+        torch.use_deterministic_algorithms(not torch.are_deterministic_algorithms_enabled())
+        return x * scale
+
+    layers = lambda: torch.nn.Sequential(torch.nn.LazyLinear(4), torch.nn.Dropout())  # noqa: E731
+    makers = {
+        "python's random": lambda: Call(lambda x: x * random.uniform(0, 1)),
+        "allow_in_graph": lambda: Call(lambda x: noisy(x) + 1),
+        "lazy module": layers,
+        "determinism": lambda: Call(sets_determinism),
+    }
+    return [(name, lambda make=make: (make(), (torch.ones(2, 4),), {})) for name, make in makers.items()]
+
+
+def cold_inductor(module, args, kwargs):
+    options = {"compile_threads": 2, "cpp_cache_precompile_headers": False}
+    with torch._inductor.utils.fresh_cache(), torch._inductor.config.patch(options):
+        return values(torch.compile(lambda *args: module(*args, **kwargs))(*args))
+
+
+def shared_state():
+    """The generators and the settings, as a program leaves them."""
+    return [
+        hash(tuple(torch.get_rng_state().tolist())),
+        hash(random.getstate()[1]),
+        torch.get_default_dtype(),
+        torch.get_deterministic_debug_mode(),
+        torch.get_float32_matmul_precision(),
+        torch._inductor.config.deterministic,
+        torch.is_anomaly_enabled(),
+    ]
+
+
 def over_a_batch(function, args):
     return torch.vmap(lambda first: function(first, *args[1:]), randomness="same")(args[0][None])
 
@@ -123,6 +165,7 @@ WAYS = {
     "make_fx": traced_by(lambda module, args, kwargs: make_fx(module, record_stack_traces=True)(*args)),
     "export": traced_by(lambda module, args, kwargs: torch.export.export(module, args, kwargs).module()),
 }
+ALL_WAYS = {**WAYS, "cold inductor": cold_inductor}
 
 
 def observe(make, way):
@@ -130,18 +173,19 @@ def observe(make, way):
     counters.clear()
     torch.manual_seed(0)
     random.seed(0)
+    torch.use_deterministic_algorithms(False)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            ran, seen = True, WAYS[way](*make())
+            ran, seen = True, ALL_WAYS[way](*make())
         except Exception as error:
             ran, seen = False, (type(error).__name__, str(error).partition("\n")[0])
     warned = [(str(w.message), w.filename, w.lineno) for w in caught if w.category is not ResourceWarning]
-    text = repr((seen, warned, torch.rand(1).item(), random.random()))
+    text = repr((seen, warned, shared_state()))
     return ran, re.sub(r"0x[0-9a-f]+|\d{12,}|[0-9a-f]{8}(_[0-9a-f]{4}){3}_[0-9a-f]{12}", "ADDRESS", text)
 
 
-def start_arm(guarded, work):
+def start_arm(guarded, work, alone):
     file = tempfile.TemporaryFile("w+")  # noqa: SIM115
     if pid := os.fork():
         return pid, file
@@ -150,8 +194,8 @@ def start_arm(guarded, work):
         if guarded:
             guard.install()
             assert "cannot apply" not in {status.state for status in guard.status().values()}
-        # With company the guard takes its more careful paths.
-        threading.Thread(target=heartbeat, daemon=True).start()
+        if not alone:  # the guard treats Python's generator differently beside other threads
+            threading.Thread(target=heartbeat, daemon=True).start()
         json.dump({name: observe(make, way) for name, make, way in work}, file)
         file.flush()
     finally:
@@ -173,17 +217,21 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--modules", type=int, default=20)
     parser.add_argument("--every", type=int, default=1, help="take one program in so many")
+    parser.add_argument("--alone", action="store_true", help="without a heartbeat thread")
     options = parser.parse_args()
     logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)
-    chosen = list(programs(options.modules))[:: options.every]
+    chosen = list(programs(options.modules))[:: options.every] + own_programs()
     work = [(f"{way}: {name}", make, way) for name, make in chosen for way in WAYS]
+    work += [(f"cold inductor: {name}", make, "cold inductor") for name, make in own_programs()[::2]]
     arms = []
-    for pid, file in [start_arm(guarded, work) for guarded in (False, True)]:
+    for pid, file in [start_arm(guarded, work, options.alone) for guarded in (False, True)]:
         os.waitpid(pid, 0)
         file.seek(0)
         arms.append(json.load(file))
     plain, guarded = arms
     differences = {n: first_difference(plain[n][1], guarded[n][1]) for n in plain if plain[n] != guarded[n]}
-    ran = {way: sum(ran for name, (ran, _) in plain.items() if name.startswith(f"{way}:")) for way in WAYS}
+    ran = {
+        way: sum(ran for name, (ran, _) in plain.items() if name.startswith(f"{way}:")) for way in ALL_WAYS
+    }
     print(json.dumps({"programs": len(chosen), "ran": ran, "differences": differences}, indent=1))

@@ -1,32 +1,108 @@
 import ast
-import json
 import shutil
 import subprocess
 import sys
 
 import pytest
-from conftest import ROOT, run_python
+from conftest import ROOT, fxlab, run_python
 
-CASES_FILE = ROOT / "tests" / "guard_cases.py"
+from fxlab import guard, run
+from fxlab.experiment.scripts import run_script
+from fxlab.notebook.slow import NEEDED_FOR
+
 CASES = [
-    node.name
-    for node in ast.parse(CASES_FILE.read_text()).body
-    if isinstance(node, ast.FunctionDef) and any(ast.unparse(d) == "case" for d in node.decorator_list)
+    f"{path.stem}.{node.name}"
+    for path in sorted((ROOT / "tests" / "guard_cases").glob("*.py"))
+    for node in ast.parse(path.read_text()).body
+    if isinstance(node, ast.FunctionDef) and node.name.startswith("case_")
 ]
-
-
-@pytest.fixture(scope="module")
-def outcomes(runner):
-    done = run_python(runner.python, CASES_FILE, timeout=900)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+RUN_A_CASE = """
+import os, sys, torch
+sys.path.insert(0, {tests!r})
+getattr(torch._C, "_ensureCUDADeviceGuardSet", int)()
+from guard_cases.{module} import {function}
+{function}()
+os._exit(0)  # some cases leave threads waiting
+"""
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_promise(outcomes, name):
-    assert outcomes[name] == "ok", outcomes[name]
+def test_promise(runner, name):
+    module, function = name.split(".")
+    program = RUN_A_CASE.format(tests=str(ROOT / "tests"), module=module, function=function)
+    result = run_script(program, python=runner.python, timeout=180)
+    assert result.outcome == "ok", "\n".join([result.detail, *result.tracebacks.values()])
 
 
+@pytest.mark.parametrize("patch", guard.status())
+def test_each_patch_works_alone(runner, patch):
+    for hazard in NEEDED_FOR[patch]:
+        result = run(hazard, "guard", python=runner.python, remedy_options={"only": [patch]})
+        assert result.outcome in ("ok", "unavailable"), (hazard, result.detail, result.tracebacks)
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize("patch", [*guard.status(), "own_rng", "release_gil"])
+def test_each_patch_explains_itself(patch):
+    text = ast.get_docstring(ast.parse((ROOT / "fxlab" / "guard" / f"{patch}.py").read_text()))
+    assert all(
+        f"\n{part}: " in text.replace("Triton:", "Torch:") for part in ("Torch", "Fails", "Change", "Assumes")
+    )
+
+
+def test_the_command_tries_every_patch_and_prints_the_diff(runner):
+    status = fxlab("guard", python=runner.python)
+    assert status.returncode == 0, status.stdout + status.stderr
+    assert [line.split()[0] for line in status.stdout.splitlines()[1:]] == list(guard.status())
+    diff = fxlab("guard", "--diff", python=runner.python).stdout
+    assert "--- torch._inductor.cudagraph_trees.mark_step_begin" in diff and "waits in" not in diff
+
+
+def test_every_patch_applies_on_a_host_with_a_gpu(runner):
+    """A stand-in: torch counts one GPU."""
+    program = (
+        "import torch, fxlab.guard; torch.cuda.device_count = lambda: 1; fxlab.guard.install(strict=True)"
+    )
+    result = run_script(program, python=runner.python)
+    assert result.outcome == "ok", result.detail
+
+
+BESIDE_A_LIBRARY = """
+    {first}
+    import threading, time, torch, fxlab.guard
+    fxlab.guard.install(strict=True)
+    threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
+    assert torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1)).item() == 2
+    assert torch.fx.symbolic_trace(torch.nn.ReLU())(torch.ones(1)).item() == 1
+    {last}
+"""
+PROFILED = """
+    import torch, yappi
+    def after_the_compile():
+        pass
+    yappi.start()
+    torch.compile(lambda x: x * 2, backend=lambda graph, _: (torch.rand(1), graph)[1])(torch.ones(1))
+    after_the_compile()
+    assert "after_the_compile" in [function.name for function in yappi.get_func_stats()]
+"""
+
+
+@pytest.mark.parametrize(
+    ("first", "last"),
+    [
+        ("import eventlet; eventlet.monkey_patch()", ""),
+        ("import gevent.monkey; gevent.monkey.patch_all()", ""),
+        ("import yappi", "import profiled"),
+    ],
+    ids=["eventlet", "gevent", "yappi"],
+)
+def test_a_compile_works_beside(script, first, last):
+    script(PROFILED, "profiled.py")
+    done = run_python(sys.executable, script(BESIDE_A_LIBRARY.format(first=first, last=last)))
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.fast
 def test_guard_imports_only_torch_triton_and_the_standard_library():
     imported = set()
     for path in (ROOT / "fxlab" / "guard").glob("*.py"):
@@ -39,6 +115,7 @@ def test_guard_imports_only_torch_triton_and_the_standard_library():
     assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {"torch", "triton"}
 
 
+@pytest.mark.fast
 def test_importing_fxlab_loads_neither_torch_nor_pandas():
     code = "import sys, fxlab.cli; from fxlab import bench, guard, load, run, triage; print(*sys.modules)"
     loaded = subprocess.run(
@@ -72,19 +149,17 @@ def test_the_folder_works_when_copied_into_another_package(tmp_path, script):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("look", ["turn.has_stalled()", "waits_on_lock(peer)"])
+@pytest.mark.parametrize("look", ["stack_of(peer)", "waits_on_lock(peer)"])
 def test_a_collection_during_a_look_at_another_thread_does_not_deadlock(script, look):
     """Early Python 3.11 hangs if it frees a threading.local from inside sys._current_frames()."""
     program = script(f"""
         import gc, threading
-        from fxlab.guard.turn_lock import _Turn
+        from fxlab.stacks import stack_of
         from fxlab.rig.gates import waits_on_lock
 
         for allocations in range(40):
             gc.disable()
             (peer := threading.Thread(target=threading.Event().wait, args=(60,), daemon=True)).start()
-            turn = _Turn(is_compile=False)
-            turn.thread = peer
             garbage = [threading.local()]
             garbage.append(garbage)
             del garbage

@@ -5,17 +5,32 @@ import os
 import sys
 
 import expecttest
-from conftest import ROOT, run_python
+import pytest
+from conftest import ROOT, fxlab, run_python
+
+PROGRAMS = ROOT / "tests" / "programs"
 
 
-def test_torchs_own_programs_cannot_tell_that_the_guard_is_there(each_torch, tmp_path):
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "company",
+    [pytest.param([], id="heartbeat"), pytest.param(["--alone"], id="alone", marks=pytest.mark.slow)],
+)
+def test_torchs_own_programs_cannot_tell_that_the_guard_is_there(each_torch, tmp_path, company):
     (tmp_path / "expecttest").symlink_to(os.path.dirname(expecttest.__file__))  # torch's databases import it
     every = 1 if each_torch.python == sys.executable else 3
     path = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(tmp_path)])}
-    done = run_python(
-        each_torch.python, ROOT / "tests" / "differential.py", f"--every={every}", env=path, timeout=1600
-    )
+    command = [ROOT / "tests" / "differential.py", f"--every={every}", *company]
+    done = run_python(each_torch.python, *command, env=path, timeout=1600)
     assert done.returncode == 0, done.stderr[-3000:]
     found = json.loads(done.stdout)
     assert found["differences"] == {}
+    assert found["ran"].pop("cold inductor") == 2
     assert min(found["ran"].values()) >= 15 / every, found["ran"]
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in PROGRAMS.glob("*.py")))
+def test_a_program_that_needs_a_fresh_interpreter_passes_under_exec(runner, name, tmp_path):
+    options = ["--watch"] * name.endswith("_under_watch")
+    done = fxlab("exec", *options, PROGRAMS / f"{name}.py", python=runner.python, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr[-3000:]

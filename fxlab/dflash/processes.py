@@ -82,7 +82,7 @@ def _work(settings: Settings, rank: int) -> dict[str, Any]:
         distributed.all_reduce(votes)
         return bool(votes)
 
-    attention, lap = Attention(settings, set_up()), Lap(device)
+    attention, lap = Attention(settings, set_up(device=settings.device)), Lap(device)
     attention.enter_thread(rank)
     anyone(True)
     timeline.current = timeline.Timeline()  # every rank's clock starts together

@@ -21,7 +21,8 @@ def perform(
     configure_process(settings, folder)
     if remedy == "processes":
         return processes.run(settings)
-    chosen = set_up(remedy)
+    options = {name: True for name in ("own_rng", "release_gil") if getattr(settings, name)}
+    chosen = set_up(remedy, device=settings.device, **options)
     attention = Attention(settings, chosen)
     plan = devices.plan(settings.device, gpu_count(), settings.workers)
     workload = training if settings.workload == "train" else forward_only

@@ -25,13 +25,19 @@ def run_script(
     python: str | os.PathLike[str] | None = None,
     fresh: bool = False,
     timeout: float = 60,
+    remedy_options: dict[str, Any] | None = None,
 ) -> Result:
     """`script` is a path object, or the text of a program, such as a notebook's cell."""
     path, text = (None, script) if isinstance(script, str) else (os.path.abspath(script), None)
     if path and not os.path.isfile(path):
         raise FxlabError(f"cannot open {os.fspath(script)!r}: no such file")
     runner = runner_for(torch, python)
-    arguments = {"remedy": sendable(remedy, runner), "path": path, "text": text}
+    arguments = {
+        "remedy": sendable(remedy, runner),
+        "path": path,
+        "text": text,
+        "options": remedy_options or {},
+    }
     found = runner.call("rig.script:perform", arguments, timeout=timeout, fresh=fresh)
     name = Path(path).stem if path else "cell"
     return Result({"script": name, "remedy": remedy_name(remedy), **found, **_read_exit(found)})

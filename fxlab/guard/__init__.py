@@ -42,6 +42,8 @@ _PATCHES = (
     "cuda_graph_steps",
     "device_guard",
 )
+# Without its own flag, a thread would still take another thread's trace for its own.
+_NEEDS = {"module_calls": "tracing_flag", "take_turns": "tracing_flag"}
 
 
 class PatchStatus(NamedTuple):
@@ -64,7 +66,7 @@ def install(
     """Patch torch. Call it before your threads start. A later call can add patches, and removes none.
 
     Args:
-        only: the patches to apply, by their names in status(). By default, all of them.
+        only: the patches to apply, by their names in status(), with any that they need. By default, all.
         skip: patches to leave out.
         strict: raise CannotApply, instead of warning, if a patch does not fit this torch.
         own_rng: give each thread but the main one its own random generator on the CPU.
@@ -77,6 +79,7 @@ def install(
         fxlab.guard.install(skip=["cuda_graphs"], own_rng=True)
     """
     wanted, unwanted = _known(_PATCHES if only is None else only), _known(skip)
+    wanted += [_NEEDS[name] for name in wanted if name in _NEEDS]
     names = [name for name in _PATCHES if name in wanted and name not in unwanted]
     names += ["own_rng"] * bool(own_rng) + ["release_gil"] * bool(release_gil)
     import torch

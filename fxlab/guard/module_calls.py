@@ -9,31 +9,36 @@ Assumes: traced code hands work to other threads in one of the ways that trace_t
 
 import os
 import queue
+import sys
 import threading
 from concurrent.futures import thread as thread_pool
 from typing import Any
 
+import torch
 from torch.fx import _symbolic_trace
 
 from .edits import Edits
 from .rewriting import BODY, rewrite
 from .trace_threads import Route, give, open_routes, take
 
+TASK = "task" if sys.version_info >= (3, 14) else "fn, args, kwargs"
+# Where a job is handed over, and where a thread begins it. Dynamo is not to see these calls.
 HAND_OVERS = (
-    (threading, "Thread.start", "_guard_give(self, *vars(self).values())\n..."),
-    (thread_pool, "_WorkItem.__init__", "...\n_guard_give(self, *vars(self).values())"),
-    (thread_pool, "_WorkItem.run", "_guard_take(self, is_all_it_does=True)\n..."),
-    (queue, "Queue._put", "_guard_give(self, item)\n..."),
-    (queue, "Queue._get", "_guard_take(self, is_all_it_does=False)\n..."),
+    (threading, "Thread.start", "_guard_give(self, *vars(self).values())"),
+    (thread_pool, "_WorkItem.__init__", f"_guard_give(self, {TASK})"),
+    (thread_pool, "_WorkItem.run", "_guard_take(self, is_all_it_does=True)"),
+    (queue, "Queue._put", "_guard_give(self, item)"),
+    (queue, "Queue._get", "_guard_take(self, is_all_it_does=False)"),
 )
 
 
 def apply(edits: Edits) -> None:
     routed = {"_PatchedFnSetAttr(": "_guard_routed(self, cls, name, new_fn)"}
     rewrite(edits, _symbolic_trace, "_Patcher.patch_method", routed, _guard_routed=_routed)
-    for module, function, body in HAND_OVERS:
+    hooks = {"_guard_give": give, "_guard_take": take, "_guard_in_dynamo": torch.compiler.is_dynamo_compiling}
+    for module, function, call in HAND_OVERS:
         if module is not queue or queue.Queue.__module__ == "queue":  # gevent has a Queue of its own
-            rewrite(edits, module, function, {BODY: body}, _guard_give=give, _guard_take=take)
+            rewrite(edits, module, function, {BODY: f"if not _guard_in_dynamo(): {call}\n..."}, **hooks)
 
 
 def _routed(patcher: Any, cls: type, name: str, traced: Any) -> Any:

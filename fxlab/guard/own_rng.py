@@ -26,21 +26,12 @@ _unannounced = itertools.count()  # threads that were started before install(), 
 def apply(edits: Edits) -> None:
     generators.route_draws(edits)
     edits.set(generators, "outside_compiles", _own_generator)
-    rewrite(
-        edits,
-        threading,
-        "Thread.start",
-        {BODY: "_guard_choose_seed(self)\n..."},
-        _guard_choose_seed=_choose_seed,
-    )
+    starting = {BODY: "if not _guard_in_dynamo(): _guard_choose_seed(self)\n..."}
+    hooks = {"_guard_choose_seed": _choose_seed, "_guard_in_dynamo": torch.compiler.is_dynamo_compiling}
+    rewrite(edits, threading, "Thread.start", starting, **hooks)
+    seeding = {"torch.cuda.manual_seed_all": "_guard_seed_cuda", BODY: "_guard_mine.started = 0\n..."}
     for function in ("_manual_seed_impl", "seed"):
-        rewrite(
-            edits,
-            torch.random,
-            function,
-            {"torch.cuda.manual_seed_all": "_guard_seed_cuda"},
-            _guard_seed_cuda=_seed_cuda,
-        )
+        rewrite(edits, torch.random, function, seeding, _guard_seed_cuda=_seed_cuda, _guard_mine=_mine)
 
 
 def _is_main() -> bool:
@@ -66,8 +57,6 @@ def _choose_seed(thread: threading.Thread) -> None:
 
 
 def _seed_cuda(seed: int) -> None:
-    """Torch calls this whenever it is seeded, with or without a GPU."""
-    _mine.started = 0
     (torch.cuda.manual_seed_all if _is_main() else torch.cuda.manual_seed)(seed)
 
 

@@ -91,11 +91,14 @@ def recompile(
         tree = _trees[running] if running in _trees else _parse(name, line, text)
         # A listener of `fxlab exec --watch` gives way to a copy of this folder in another package.
         is_watched = running and "'_watch_" in str(_outline(running))
-        if running is None or not (is_watched or _outline(_compile(tree, name, module)) == _outline(running)):
+        old = _compile(tree, name, module)
+        if running is None or not (is_watched or _outline(old) == _outline(running)):
             raise CannotApply(f"{module.__name__}.{name} does not match its source; already patched?")
         _trees[running], tree = tree, pickle.loads(pickle.dumps(tree))  # deepcopy is ten times slower
         edit(_function(tree))
-        _trees[new := _compile(tree, name, module)] = tree
+        if (new := _compile(tree, name, module)) == old:  # only a comment mentioned what was wanted
+            continue
+        _trees[new] = tree
         edits.rewritten.append((f"{module.__name__}.{name}", running, new))
         renewed = {code.co_qualname: code for code in nested_code(new)}
         for function in live:
@@ -192,8 +195,10 @@ def functions_in(module: ModuleType) -> Iterator[FunctionType]:
             for cell in item.__closure__ or ():
                 with contextlib.suppress(ValueError):  # an empty cell
                     pending.append(cell.cell_contents)
-        elif issubclass(type(item), type) and vars(item).get("__module__") == module.__name__:
-            pending += vars(item).values()
+        elif issubclass(type(item), type):  # gevent puts a subclass in the place of threading.Thread
+            pending += (
+                vars(item).values() if vars(item).get("__module__") == module.__name__ else item.__bases__
+            )
         elif type(item) is property:
             pending += [item.fget, item.fset]
         elif hasattr(type(item), "__get__"):  # staticmethod, functools.cache, a tracing library's proxy

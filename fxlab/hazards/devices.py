@@ -1,6 +1,7 @@
 """State that torch keeps in the storage of one thread, and then needs on another."""
 
 import functools
+import threading
 from typing import Any
 
 import torch
@@ -65,18 +66,34 @@ def _thread_state(stage: Stage) -> None:
 
 
 def _real_graphs(stage: Stage) -> None:
-    """This has not run on a GPU."""
-    fast = stage.remedy.wrap(torch.compile(step, mode="reduce-overhead", dynamic=False), step)
-    buffers: list[int] = []
+    """The bystander records and replays in the middle of the holder's step. This has not run on a GPU."""
+    pending: list[Any] = []
 
-    def call(*lengths: int) -> None:
-        for length in lengths:
-            x = torch.ones(length, device=stage.device)
-            for what in ("warm up", "record", "replay"):
-                stage.note(what)
-                stage.require(torch.allclose(out := fast(x), step(x)), f"{what} gave a wrong value")
-            buffers.append(out.data_ptr())
+    @torch.compiler.disable
+    def between_graphs() -> None:
+        if pending and threading.current_thread().name != "bystander":
+            pending.pop()()
 
-    call(4)
-    stage.alone("bystander", lambda: call(4, 8))
-    stage.require(stage.one_thread or buffers[0] != buffers[1], "two threads write to one recording's buffer")
+    def two_graphs(x: torch.Tensor) -> torch.Tensor:
+        first = step(x)
+        between_graphs()
+        return step(first) + first
+
+    fast = stage.remedy.wrap(torch.compile(two_graphs, mode="reduce-overhead", dynamic=False), two_graphs)
+
+    def call(what: str, value: float) -> None:
+        x = torch.full((4,), value, device=stage.device)
+        stage.note(what)
+        stage.require(torch.allclose(fast(x), step(step(x)) + step(x)), f"{what} gave a wrong value")
+
+    def first_calls(value: float) -> None:
+        for what in ("warm up", "record", "replay"):
+            call(what, value)
+
+    def holder() -> None:
+        first_calls(1.0)
+        pending.append(lambda: stage.park("between two graphs of one step"))
+        call("replay", 2.0)
+
+    first_calls(0.5)
+    stage.overlap(holder, lambda: first_calls(3.0))

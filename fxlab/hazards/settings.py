@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -78,14 +79,14 @@ def rng_restore_lost(stage: Stage) -> None:
         torch.cuda.set_rng_state(state)
         return torch.equal(torch.rand(4, device=stage.device), first)
 
-    def queues_the_request() -> bool:
-        queued = len(torch.cuda._queued_calls)
-        torch.cuda.set_rng_state(torch.zeros(16, dtype=torch.uint8))
-        return len(torch.cuda._queued_calls) > queued and bool(torch.cuda._queued_calls.pop())
+    def passes_the_request_on() -> bool:
+        with mock.patch.object(torch.cuda.random, "_lazy_call") as to_the_device:
+            torch.cuda.set_rng_state(torch.zeros(16, dtype=torch.uint8))
+        return to_the_device.called
 
     def bystander() -> None:
         stage.note("torch.cuda.set_rng_state")
-        works = replays() if torch.cuda.is_initialized() else queues_the_request()
+        works = passes_the_request_on() if stage.device == "cpu" else replays()
         stage.require(works, "torch.cuda.set_rng_state did nothing")
 
     stage.covers = "the request only" if stage.device == "cpu" else ""

@@ -19,7 +19,7 @@ def perform(
     hazard_options: dict[str, Any],
     remedy_options: dict[str, Any],
 ) -> dict[str, Any]:
-    chosen = set_up(remedy, when, keep_device_guard=hazard != "device-guard", **remedy_options)
+    chosen = set_up(remedy, when, keep_device_guard=hazard != "device-guard", device=device, **remedy_options)
     if chosen.warm == "cache":
         raise Invalid("this remedy fills Inductor's disk cache, which hazards do not use; try it with bench")
     from ..rig.stage import Stage  # it imports dynamo, which a remedy may have to precede

@@ -23,6 +23,7 @@ import time
 import traceback
 from pathlib import Path
 from typing import Any, NoReturn
+from unittest import mock
 
 from .. import timeline
 from ..outcomes import Outcome, summary
@@ -66,8 +67,6 @@ def _run_job(folder: Path) -> NoReturn:
             os.write(events, f"{json.dumps(event)}\n".encode())
 
         timeline.current = timeline.Timeline(append)
-        # A child may ask CUDA itself, which knows whether the driver is too old. NVML does not.
-        del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
         os.environ["FXLAB_SCRATCH"] = str(folder)
         answer = json.dumps(_call(folder))
         (folder / "answer").write_text(answer)
@@ -122,17 +121,30 @@ def _serve(children: dict[Path, int]) -> None:
                 write_atomically(folder / "status", str(_end(children.pop(folder))))
 
 
+def _preload() -> None:
+    """Some of these imports count the GPUs, which would start CUDA here. A throwaway child counts instead."""
+    gc.disable()  # importing makes little garbage, and many collections
+    torch: Any = importlib.import_module("torch")
+    count_gpus = getattr(torch._C, "_cuda_getDeviceCount", int)
+    if (counter := os.fork()) == 0:
+        try:
+            os._exit(count_gpus())
+        finally:
+            os._exit(0)
+    gpus = max(os.waitstatus_to_exitcode(os.waitpid(counter, 0)[1]), 0)
+    with mock.patch.object(torch._C, "_cuda_getDeviceCount", lambda: gpus, create=True):
+        for name in PRELOAD:
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
+    gc.freeze()  # or each child's collector would touch, and so copy, every page
+    gc.enable()
+
+
 def main(scratch: str, mode: str) -> None:
     children: dict[Path, int] = {}
     try:
         if mode == "preload":
-            gc.disable()  # importing makes little garbage, and many collections
-            importlib.import_module("torch")
-            for name in PRELOAD:
-                with contextlib.suppress(ImportError):
-                    importlib.import_module(name)
-            gc.freeze()  # or each child's collector would touch, and so copy, every page
-            gc.enable()
+            _preload()
         Path(scratch, "ready").touch()
         _serve(children)
     finally:

@@ -79,7 +79,6 @@ class ForkServer:
             "TORCHINDUCTOR_VEC_ISA_OK": "1",  # skips a probe that takes longer than most compiles
             **os.environ,
             "PYTHONPATH": os.pathsep.join(filter(None, [str(path), os.environ.get("PYTHONPATH")])),
-            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking for GPUs must not spoil CUDA for forked children
             "TORCHINDUCTOR_COMPILE_THREADS": "1",
         }
 

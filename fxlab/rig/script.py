@@ -19,9 +19,9 @@ from .child import set_up
 CHECKERS = ("__main__", "torch.testing", "numpy.testing")
 
 
-def perform(remedy: str | bytes, path: str | None, text: str | None) -> NoReturn:
+def perform(remedy: str | bytes, path: str | None, text: str | None, options: dict[str, Any]) -> NoReturn:
     """Ends the process as `python` would, so a script's own os._exit() is read in the same way."""
-    chosen = set_up(remedy, keep_device_guard=False)
+    chosen = set_up(remedy, keep_device_guard=False, device="auto", **options)
     if chosen.warm:
         raise Invalid("this remedy warms up a function that it knows, and a script has none to offer")
     _reach_into_script(chosen)

@@ -19,7 +19,7 @@ from .timing import interleave, median_ratio, seconds_per_call
 def perform(settings: Settings, cache_folder: str, rounds: int = 0) -> dict[str, Any]:
     """At the longest length. With `rounds`, also time forward and backward on a CPU."""
     configure_process(settings, cache_folder)
-    attention = Attention(settings, set_up())
+    attention = Attention(settings, set_up(device=settings.device))
     *tensors, mask = inputs(settings, max(settings.lengths), settings.device)
     q, k, v = (tensor.requires_grad_() for tensor in tensors)
     upstream = torch.randn_like(q)

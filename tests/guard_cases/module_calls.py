@@ -1,0 +1,123 @@
+import queue
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import torch
+import torch._dynamo
+import torch._inductor.compile_fx
+from torch import fx, nn
+
+from fxlab import guard
+
+from .helpers import WAIT, a_compile, compiled, in_thread, parked
+
+
+def case_traced_code_may_hand_work_to_threads():
+    class Parallel(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(2, 2)
+
+        def forward(self, x):
+            return in_thread(self.layer, x)
+
+    expected = fx.symbolic_trace(Parallel()).code
+    guard.install()
+    assert fx.symbolic_trace(Parallel()).code == expected
+    layer, x = compiled(nn.Linear(2, 2)), torch.ones(2)
+    with parked(a_compile):
+        replicas = [ThreadPoolExecutor(1).submit(layer, x) for _ in range(2)]
+    assert torch.equal(*(replica.result(WAIT) for replica in replicas))
+
+
+def case_a_worker_is_traced_however_it_gets_its_work():
+    def by_thread(function, *args):
+        out = []
+        (thread := threading.Thread(target=lambda: out.append(function(*args)))).start()
+        thread.join(WAIT)
+        return out[0]
+
+    jobs, answers, pool = queue.Queue(), queue.Queue(), ThreadPoolExecutor(1)
+
+    def serve():
+        with suppress(queue.Empty):
+            while job := jobs.get(timeout=WAIT):
+                answers.put(job[0](*job[1]))
+
+    def by_queue(function, *args):
+        jobs.put((function, args))
+        return answers.get(timeout=WAIT)
+
+    def by_pool(function, *args):
+        return pool.submit(function, *args).result(WAIT)
+
+    class Model(nn.Module):
+        def __init__(self, hand):
+            super().__init__()
+            self.hand, self.layer = hand, nn.Linear(2, 2)
+
+        def branch(self, given):
+            return self.layer.bias * 2 + given["x"] * fx._symbolic_trace.is_fx_tracing()
+
+        def forward(self, x):
+            with fx.traceback.annotate({"a": 1}):
+                x = self.hand(self.layer, self.hand(self.branch, {"x": x}))
+            return x if self.hand is by_queue else x + self.hand(lambda: self.layer.weight.sum())
+
+    def observe():
+        with fx.traceback.preserve_node_meta():
+            graphs = [fx.symbolic_trace(Model(hand)) for hand in (by_thread, by_pool, by_queue)]
+        return [(graph.code, [node.meta.get("custom") for node in graph.graph.nodes]) for graph in graphs]
+
+    threading.Thread(target=serve, daemon=True).start()
+    expected = observe()
+    guard.install()
+    assert observe() == expected, (observe(), expected)
+
+
+def case_a_bystander_may_use_the_model_that_is_being_traced():
+    class Model(nn.Linear):
+        def forward(self, x):
+            return super().forward(x + 1)
+
+    guard.install()
+    model, x = Model(2, 2), torch.ones(2)
+    expected, batch = model(x), torch.ones(2)
+    freed = weakref.ref(batch)
+    with parked(lambda: fx.symbolic_trace(model)):
+        assert torch.equal(model(batch), expected) and type(model.weight) is nn.Parameter
+    del batch
+    assert freed() is None
+
+
+def case_a_standing_worker_is_traced_by_its_calls_arguments():
+    from multiprocessing.pool import ThreadPool
+
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return pool.apply_async(self[0], (x,)).get(WAIT)
+
+    pool, model = ThreadPool(1), Model(nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2)))
+    expected = fx.symbolic_trace(model).code
+    guard.install()
+    assert fx.symbolic_trace(model).code == expected
+
+
+def case_a_pool_that_served_the_trace_serves_others_plainly():
+    guard.install()
+    pool, served, leave = ThreadPoolExecutor(1), threading.Event(), threading.Event()
+
+    class Model(nn.Sequential):
+        def forward(self, x):
+            out = pool.submit(self[0], x).result(WAIT)
+            served.set(), leave.wait(WAIT)
+            return out
+
+    model = Model(nn.Linear(2, 2))
+    trace = ThreadPoolExecutor(1).submit(fx.symbolic_trace, model)
+    assert served.wait(WAIT)
+    assert type(pool.submit(model[0], torch.ones(2)).result(WAIT)) is torch.Tensor
+    leave.set()
+    assert len(trace.result(WAIT).graph.nodes) == 3

@@ -1,0 +1,169 @@
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import torch
+import torch._dynamo
+import torch._inductor.compile_fx
+from torch import nn
+
+from fxlab import guard
+
+from .helpers import WAIT, a_compile, busy_company, compiled, in_thread
+
+
+def seeded_program():
+    def drawing_backend(graph, inputs):
+        torch.rand(3)
+        time.sleep(0.05)  # long enough for a polling thread to wake
+        return graph.forward
+
+    torch._dynamo.reset()
+    torch.manual_seed(1)
+    random.seed(1)
+    out = compiled(lambda x: nn.functional.dropout(x) * random.random(), drawing_backend)(torch.ones(8))
+    return out.tolist(), torch.rand(2).tolist(), random.random()
+
+
+def case_seeded_results_are_identical_alone_and_beside_idle_threads():
+    expected, stop = seeded_program(), threading.Event()
+
+    def poll():
+        while not stop.is_set():
+            time.sleep(0.005)
+
+    guard.install()
+    assert seeded_program() == expected
+    for idle in (stop.wait, poll):
+        threading.Thread(target=idle, daemon=True).start()
+        assert seeded_program() == expected, idle
+
+
+def case_when_both_draw_nothing_repeats():
+    guard.install()
+    draws, pool = [], ThreadPoolExecutor(1)
+
+    def draw():
+        draws.extend([torch.rand((), dtype=torch.float64).item(), random.random()])
+
+    def short_lived():
+        (thread := threading.Thread(target=draw)).start()
+        thread.join(WAIT)
+
+    pool.submit(draw).result(WAIT)
+    for other in (lambda: pool.submit(draw).result(WAIT), short_lived):
+
+        def backend(graph, inputs, other=other):
+            torch.rand(()), random.random()
+            other()
+            return graph.forward
+
+        compiled(lambda x: x + 1, backend)(torch.ones(1))
+        for _ in range(6):
+            draw()
+    assert len(set(draws)) == len(draws) == 30
+
+
+def case_the_users_own_restores_still_work():
+    guard.install()
+
+    def replay(x):
+        state = random.getstate()
+        first = random.random()
+        in_thread(random.random)
+        random.setstate(state)
+        return x + (first == random.random())
+
+    assert replay(torch.zeros(1)).item() == 1
+    state = torch.random.get_rng_state()
+    first = in_thread(torch.rand, 2)
+    torch.random.set_rng_state(state)
+    assert torch.equal(torch.rand(2), first)
+
+
+def case_seeded_results_are_identical_beside_threads_that_never_draw():
+    @torch.compiler.assume_constant_result
+    def noise():
+        return torch.randn(()).item() + random.gauss(0, 1)
+
+    @torch.compiler.allow_in_graph
+    def baked(x):
+        return x * random.random()
+
+    def drawing_compiler(graph, inputs):
+        torch.ops.aten.rand.default([2]), torch.empty(2).normal_()
+        return graph
+
+    def after_aot(graph, inputs):
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs), torch.rand(1)
+
+    def observe():
+        seen = [seeded_program()]
+        inner = torch._dynamo.backends.common.aot_autograd(fw_compiler=drawing_compiler)
+        for backend in ("aot_eager", inner, lambda graph, inputs: after_aot(graph, inputs)[0]):
+            torch._dynamo.reset()
+            model = nn.Sequential(nn.LazyLinear(4), nn.Dropout())
+            out = compiled(
+                lambda x, model=model: baked(model(x)) + noise() - noise() * random.random(), backend
+            )(torch.ones(2))
+            seen.append((out.tolist(), torch.rand(1).item(), random.random()))
+        return seen
+
+    expected = observe()
+    guard.install()
+    with busy_company():
+        assert observe() == expected
+
+
+def case_a_draw_beside_a_lazy_modules_own_is_not_repeated():
+    guard.install()
+    draws = []
+
+    class Lazy(nn.LazyLinear):
+        def reset_parameters(self):
+            super().reset_parameters()
+            draws.append(in_thread(torch.rand, ()).item())
+
+    model = Lazy(2)
+    compiled(lambda x: model(x))(torch.ones(2))
+    draws += [torch.rand(()).item() for _ in range(20)]
+    assert len(set(draws)) == len(draws) == 22
+
+
+def case_with_no_thread_of_the_users_even_a_backends_python_draws_are_undone():
+    def backend(graph, inputs):
+        threading.Thread(target=threading.Event().wait, args=(WAIT,), daemon=True).start()  # as Inductor does
+        random.random()
+        return graph
+
+    guard.install()
+    before = random.getstate()
+    for function in (lambda x: x + 1, lambda x: x + 2):
+        compiled(function, backend)(torch.ones(1))
+        assert random.getstate() == before
+
+
+def case_a_restore_after_a_compile_is_the_users_own():
+    guard.install()
+    with busy_company():
+        state, first = random.getstate(), random.random()
+        a_compile()
+        random.setstate(state)
+        assert random.random() == first
+
+
+def case_a_devices_generator_is_restored_only_by_a_compile_that_is_alone():
+    """With stand-ins for CUDA. On 2.16 a CUDA graph's capture restores it through the device's module."""
+    restored, preserve = [], torch._dynamo.utils.preserve_rng_state
+    guard.install()
+    torch.cuda.is_available, torch.cuda.get_rng_state = lambda: True, lambda *_: torch.zeros(1)
+    torch.cuda.set_rng_state = lambda *_: restored.append(1)
+    ways = [{}, *[{"device_type": "cuda"}] * ("device_type" in preserve.__wrapped__.__code__.co_varnames)]
+    for company, expected in ((nullcontext, len(ways)), (busy_company, 0)):
+        restored.clear()
+        for way in ways:
+            with company(), preserve(**way):
+                pass
+        assert len(restored) == expected

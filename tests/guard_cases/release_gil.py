@@ -1,0 +1,34 @@
+import torch
+import torch._dynamo
+import torch._inductor.compile_fx
+
+from fxlab import guard
+
+from .helpers import raises
+
+KERNEL = """
+#include <stdexcept>
+extern "C" int PyGILState_Check();
+extern "C" void kernel(float* out, int64_t fail) {
+    if (fail) throw std::runtime_error("planted");
+    *out = PyGILState_Check();
+}
+"""
+
+
+def case_a_kernel_runs_without_the_gil_and_no_cache_serves_the_other_kind():
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    def holds_gil():
+        kernel, out = CppPythonBindingsCodeCache.load_pybinding(["float*", "int64_t"], KERNEL), torch.zeros(1)
+        with raises(RuntimeError, "planted"):
+            kernel(out, 1)
+        kernel(out, 0)
+        return bool(out)
+
+    torch._inductor.config.cpp_cache_precompile_headers = False
+    assert holds_gil()
+    guard.install(release_gil=True)
+    assert not holds_gil()
+    guard.uninstall()
+    assert holds_gil()
