@@ -19,7 +19,7 @@ lint: setup
 	$(BIN)/mypy
 
 record: setup
-	$(BIN)/python -m fxlab.notebook.slow $(ARGS)
+	$(BIN)/python -m fxlab.experiment.recorder $(ARGS)
 
 notebooks: setup
 	$(BIN)/python -m fxlab.report.refresh $(ARGS)

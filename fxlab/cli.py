@@ -78,6 +78,8 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--remedy", metavar="ID", **several)
     bench.add_argument("--workload", choices=("train", "attention"), help="default: train")
     bench.add_argument("--forced", action="store_true", help="force the drafters' race, and time nothing")
+    releasing = "add an arm for the guard with release_gil, and give every arm Inductor's default wrapper"
+    bench.add_argument("--release-gil", action="store_true", help=releasing)
     bench.add_argument("--json", action="store_true", help="print one JSON object")
     effort(bench)
     interpreter(bench)
@@ -243,13 +245,13 @@ def _matrix(options: argparse.Namespace) -> int:
 def _bench(options: argparse.Namespace) -> int:
     from .experiment.throughput import bench
 
-    given = {name: getattr(options, name) for name in ("device", "profile", "torch", "python")}
+    given = {name: getattr(options, name) for name in ("device", "profile", "torch", "python", "release_gil")}
     given["workload"] = options.workload or ("attention" if options.forced else "train")
     if options.forced:
         given.update(forced=True, slices=0)
     results = bench(options.remedy or (["none", "guard"] if options.forced else None), progress=True, **given)
     columns = (
-        "remedy",
+        "arm" if options.release_gil else "remedy",
         "outcome",
         "ktok_s",
         "warm_up_seconds",
@@ -263,9 +265,9 @@ def _bench(options: argparse.Namespace) -> int:
 
 
 def _record(options: argparse.Namespace) -> int:
-    from .notebook.slow import record
+    from .experiment.recorder import named, record
 
-    return UNFINISHED if record(options.names, options.output, options.device, options.minutes) else 0
+    return UNFINISHED if record(named(options.names), options.output, options.device, options.minutes) else 0
 
 
 def _show(results: Results, options: argparse.Namespace, columns: tuple[str, ...]) -> int:

@@ -1,6 +1,9 @@
 """Where fxlab's own files are, in a checkout or an installed wheel."""
 
+import functools
+import hashlib
 import os
+import re
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
@@ -9,6 +12,13 @@ PACKAGE = Path(__file__).resolve().parent
 def shipped(folder: str) -> Path:
     """`notebooks` or `data`: inside the package when installed, beside it in a checkout."""
     return PACKAGE / folder if (PACKAGE / folder).is_dir() else PACKAGE.parent / folder
+
+
+@functools.cache
+def guard_hash() -> str:
+    """Tells one version of the guard's code from another. Docstrings and comment lines do not count."""
+    text = "".join(path.read_text("utf-8") for path in sorted((PACKAGE / "guard").glob("*.py")))
+    return hashlib.sha256(re.sub(r'(?ms)^ *(""".*?"""|#.*?)\n', "", text).encode()).hexdigest()[:16]
 
 
 def cache() -> Path:

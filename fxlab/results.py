@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .errors import FxlabError, file_errors, require_choice
-from .paths import write_atomically
+from .paths import guard_hash, write_atomically
 from .showing import without_math
 
 if TYPE_CHECKING:
     import pandas
 
 FORMAT = 1
+LARGEST_FILE = 128 << 20  # a hundred times the largest recording
 RESULTS_VARIABLE = "FXLAB_RESULTS"  # set by `fxlab report`: where to put what a notebook keeps
 
 
@@ -73,6 +74,7 @@ class Results(list[Result]):
         self.recorded = recorded
         if not recorded:
             self.header.setdefault("created", datetime.now(UTC).isoformat(timespec="seconds"))
+            self.header.setdefault("guard", guard_hash())
 
     @property
     def command(self) -> str:
@@ -94,6 +96,8 @@ class Results(list[Result]):
         text = f"{when} on {hardware}, torch {versions or self.environment.get('torch', 'unknown')}"
         if any(result.get("shares_a_gpu") for result in self):
             text += "; the drafters share a GPU, so these ratios are not the incident's"
+        if self.header.get("guard") != guard_hash() and any(r.get("remedy") == "guard" for r in self):
+            text += "; made with another version of the guard"
         return text + "; unfinished" * bool(self.header.get("interrupted"))
 
     def where(self, **wanted: object) -> Results:
@@ -123,7 +127,8 @@ class Results(list[Result]):
         return f'{head[:-1]}, "results": [\n{rows}\n]}}\n'
 
     def to_csv(self) -> str:
-        rows = [result.scalars() for result in self]
+        """Return the results' plain values as CSV. A result that holds a table of `rows` gives one line each."""
+        rows = [{**result.scalars(), **row} for result in self for row in result.get("rows") or [{}]]
         text = io.StringIO()
         writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
         writer.writeheader()
@@ -147,13 +152,23 @@ def spreadsheet_safe(value: object) -> object:
 
 
 def load(path: str | os.PathLike[str]) -> Results:
-    """Open results stored by `--json`, a report, `Results.save` or `fxlab exec --watch`."""
+    """Open the results at `path`, as stored by `--json`, a report, `Results.save` or `fxlab exec --watch`.
+
+    Example:
+        fxlab.load("reports/results/race.json").where(outcome="crash")
+    """
     try:
-        document = json.loads(Path(path).read_bytes())
+        with open(path, "rb") as file:
+            data = file.read(LARGEST_FILE + 1)
+        document = json.loads(data) if len(data) <= LARGEST_FILE else None
+    except MemoryError:
+        raise FxlabError(f"there is not enough memory to read {path}") from None
     except OSError as error:
         raise FxlabError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise FxlabError(f"{path} is damaged, or is not JSON: {error}") from error
+    if len(data) > LARGEST_FILE:
+        raise FxlabError(f"{path} is over {LARGEST_FILE >> 20} MB, which is too large for a results file")
     if not isinstance(document, dict) or type(document.get("format")) is not int or document["format"] < 1:
         raise FxlabError(f'{path} is not an fxlab results file: it has no "format" number')
     if (version := document.pop("format")) > FORMAT:

@@ -12,7 +12,7 @@ from fxlab.dflash.forward_only import dense_attention, inputs
 from fxlab.dflash.mask import draft_mask
 from fxlab.dflash.meter import Lap, measure
 from fxlab.dflash.settings import Settings
-from fxlab.notebook.experiments import Experiments
+from fxlab.experiment.experiments import Experiments
 from fxlab.rig.crew import Crew
 
 TINY = Settings(

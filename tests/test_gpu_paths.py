@@ -12,7 +12,7 @@ from fxlab import FxlabError, load
 from fxlab.dflash.settings import SIZES, Settings, fitted
 from fxlab.isolation.jobs import wait_until
 from fxlab.notebook import recorder, slow
-from fxlab.notebook.experiments import Experiments
+from fxlab.experiment.experiments import Experiments
 from fxlab.results import Results
 
 SYNTHETIC = {"gpus": ["SYNTHETIC test fixture"], "torch": "2.11.0", "torch_build": "2.11.0+cu130"}

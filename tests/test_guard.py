@@ -8,7 +8,7 @@ from conftest import ROOT, fxlab, run_python
 
 from fxlab import guard, run
 from fxlab.experiment.scripts import run_script
-from fxlab.notebook.slow import NEEDED_FOR
+from fxlab.hazards import NEEDED_FOR
 
 CASES = [
     f"{path.stem}.{node.name}"

@@ -5,7 +5,7 @@ from conftest import release
 
 import fxlab
 from fxlab.hazards import HAZARDS
-from fxlab.notebook.experiments import Experiments
+from fxlab.experiment.experiments import Experiments
 
 FX_ERROR = "Detected that you are using FX to symbolically trace a dynamo-optimized function"
 EVERYWHERE = {

@@ -3,7 +3,7 @@ from collections import Counter
 from fxlab import guard, ledger
 from fxlab.experiment.scripts import cases
 from fxlab.hazards import HAZARDS
-from fxlab.notebook.experiments import Experiments
+from fxlab.experiment.experiments import Experiments
 from fxlab.notebook.slow import ACTIVITIES, NEEDED_FOR, RELEASES, recording
 
 

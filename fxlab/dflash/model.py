@@ -44,7 +44,7 @@ class Layer(nn.Module):
         self.query, self.out = nn.Linear(width, width, bias=False), nn.Linear(width, width, bias=False)
         self.key, self.value = nn.Linear(width, kv_width, bias=False), nn.Linear(width, kv_width, bias=False)
         self.gate, self.up = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, 3 * width, bias=False)
-        self.down = nn.Linear(3 * width, width, bias=False)
+        self.down, self.dropout = nn.Linear(3 * width, width, bias=False), nn.Dropout(settings.dropout)
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.head_dim)).transpose(0, 1).contiguous()[None]
@@ -59,7 +59,7 @@ class Layer(nn.Module):
         v = self._heads(self.value(both))
         x = x + self.out(attend(q.to(v.dtype), k.to(v.dtype), v)[0].transpose(0, 1).flatten(1))
         normed = self.mlp_norm(x)
-        return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
+        return x + self.dropout(self.down(F.silu(self.gate(normed)) * self.up(normed)))
 
 
 class Target(nn.Module):
@@ -71,7 +71,7 @@ class Target(nn.Module):
         width = settings.heads * settings.head_dim
         self.embedding, self.head = nn.Embedding(VOCABULARY, width), nn.Linear(width, VOCABULARY, bias=False)
         self.layers = nn.ModuleList(Layer(settings) for _ in range(TARGET_LAYERS))
-        self.requires_grad_(False)
+        self.requires_grad_(False).eval()
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Every layer's output, side by side."""
@@ -112,8 +112,10 @@ class Drafter(nn.Module):
             return attend(q, k, v, mask)
 
         for layer in self.layers:
-            # Nothing here is random, and saving the generator's state would rewind it for other threads.
-            x = checkpoint(layer, x, context, cos, sin, masked, use_reentrant=False, preserve_rng_state=False)
+            replay = layer.dropout.p > 0  # restoring a shared generator would rewind it for other threads
+            x = checkpoint(
+                layer, x, context, cos, sin, masked, use_reentrant=False, preserve_rng_state=replay
+            )
         losses = F.cross_entropy(self.head(self.final_norm(x)).float(), labels, reduction="none")
         weights = torch.exp(-(slot - 1) / LOSS_DECAY) * (slot > 0)
         return (losses * weights).sum() / weights.sum()

@@ -40,6 +40,11 @@ class Settings:
     racing_lengths: int | None = None
     serial: bool = False  # the control: one thread does every drafter's work
     per_thread_graphs: bool = False  # emulates on a CPU dynamo's guard on the GPU's index
+    one_gpu: bool = False  # all threads share the first GPU, however many there are
+    dropout: float = 0.0  # in each of the drafter's layers
+    own_rng: bool = False  # this and the next are options of the guard
+    release_gil: bool = False
+    compile_mode: str = "normal"  # as TORCHINDUCTOR_FX_COMPILE_MODE takes it
 
     def __post_init__(self) -> None:
         require_choice("workload", self.workload, WORKLOADS)

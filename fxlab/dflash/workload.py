@@ -24,7 +24,7 @@ def perform(
     options = {name: True for name in ("own_rng", "release_gil") if getattr(settings, name)}
     chosen = set_up(remedy, device=settings.device, **options)
     attention = Attention(settings, chosen)
-    plan = devices.plan(settings.device, gpu_count(), settings.workers)
+    plan = devices.plan(settings.device, 1 if settings.one_gpu else gpu_count(), settings.workers)
     workload = training if settings.workload == "train" else forward_only
     early = (
         settings.lengths if settings.precompile else settings.lengths[:1] if chosen.warm == "process" else ()

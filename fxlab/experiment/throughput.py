@@ -42,11 +42,31 @@ def bench(
     repeat: int | None = None,
     timeout: float = 900,
     progress: bool = False,
+    release_gil: bool = False,
     **settings: Any,
 ) -> Results:
-    """Measure Ktok/s under each remedy. The remedies take turns, so drift hits them all alike."""
-    arms = [{"remedy": remedy} for remedy in as_list("remedy", remedies, DEFAULT_REMEDIES)]
+    """Measure Ktok/s under each remedy. The remedies take turns, so the machine's drift hits them all alike.
+
+    Args:
+        remedies: ids, such as "guard" or "processes". By default, six common ones.
+        workload: "train" for the whole pipeline, or "attention" for flex attention's forward alone.
+        device: "auto", "cpu" or "cuda".
+        profile: "quick", or "full" for more repeats and more timed slices.
+        torch, python: another release of torch, or another interpreter, to run on.
+        repeat: how many times to run each remedy.
+        timeout: seconds after which a run counts as hung.
+        progress: report each run on standard error.
+        release_gil: add a run of the guard with that option, and give all runs Inductor's default wrapper.
+        settings: fields of fxlab.dflash.settings.Settings, such as workers=2.
+
+    Example:
+        fxlab.bench(["guard", "processes"], release_gil=True).frame()
+    """
+    arms: list[Any] = [{"remedy": remedy} for remedy in as_list("remedy", remedies, DEFAULT_REMEDIES)]
     common = {"workload": workload, "device": device, **settings}
+    if release_gil:
+        arms.append({"arm": "guard, release_gil", "remedy": "guard", "release_gil": True})
+        common.setdefault("cpp_wrapper", False)
     return compare(
         arms, common, profile, torch=torch, python=python, repeat=repeat, timeout=timeout, progress=progress
     )
@@ -76,6 +96,8 @@ def compare(
         given = {"slices": EFFORT[profile]["slices"], **common, **arm}
         remedy = given.pop("remedy")
         planned.append(_Arm(remedy, given.pop("arm", remedy), make_settings(runner, given)))
+        if remedy != "guard" and (given.get("own_rng") or given.get("release_gil")):
+            raise FxlabError(f"own_rng and release_gil are options of the guard, and not of {remedy!r}")
         if remedy == "processes" and (given.get("forced") or given.get("serial")):
             raise FxlabError("the remedy 'processes' has no threads to force or to run serially")
     results = (
@@ -101,7 +123,11 @@ def make_settings(runner: Runner, given: dict[str, Any]) -> Settings:
     settings = Settings(**{**SIZES[device, workload], **given, "device": device})
     if device == "cpu" or "anchors" in given:
         return settings
-    fitting = fitted(settings, runner.environment["gpu_gigabytes"], len(runner.environment["gpus"]))
+    fitting = fitted(
+        settings,
+        runner.environment["gpu_gigabytes"],
+        1 if settings.one_gpu else len(runner.environment["gpus"]),
+    )
     if "lengths" in given:  # the caller's stay, so only the anchors can give way
         return dataclasses.replace(settings, anchors=min(fitting.anchors, min(settings.lengths) // 8))
     return fitting
@@ -173,7 +199,16 @@ def _start(runner: Runner, server: ForkServer, arm: _Arm, empty_folder: str, tim
         settings = dataclasses.replace(settings, cache="warm")
     arguments = {"settings": settings, "folder": folder}
     if fill:
-        filling = Job(server, ENTRY, {**arguments, "remedy": "none", "fill_cache": fill}, timeout)
+        filling = Job(
+            server,
+            ENTRY,
+            {
+                **arguments,
+                "remedy": "guard" if settings.release_gil or settings.own_rng else "none",
+                "fill_cache": fill,
+            },
+            timeout,
+        )
         filling.wait()
         if not filling.succeeded():
             return filling
@@ -188,5 +223,5 @@ def _result(runner: Runner, arm: _Arm, job: Job, memory: _Peak) -> Result:
     if "OutOfMemoryError" in found.detail:  # no race, so it must not be drawn as one
         found.update(outcome="unavailable", detail=f"out of memory: {found.detail}")
     if arm.settings.device == "cuda":
-        found["shares_a_gpu"] = len(runner.environment["gpus"]) < arm.settings.workers
+        found["shares_a_gpu"] = arm.settings.one_gpu or len(runner.environment["gpus"]) < arm.settings.workers
     return Result({**named, **dict.fromkeys(COUNTS), **found, **settings})

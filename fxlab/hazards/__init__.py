@@ -33,6 +33,28 @@ HAZARDS = {
     "cudagraph-tls": "devices",
     "cudagraph-step": "devices",
 }
+# For each of the guard's patches, the hazards that it is there to stop.
+NEEDED_FOR = {
+    "tracing_flag": ["compile-vs-call", "compile-vs-compile"],
+    "module_calls": ["trace-vs-module", "trace-vs-call"],
+    "take_turns": ["trace-vs-trace", "cond-vs-compile", "print-vs-export"],
+    "compiling_flag": ["is-compiling-leak"],
+    "node_meta": ["mask-vs-compile"],
+    "random_state": ["rng-rewind", "rng-restore-lost"],
+    "config_layers": ["config-leak"],
+    "duplicate_compiles": ["duplicate-compile", "accumulated-limit"],
+    "global_settings": ["setting-stuck"],
+    "anomaly_mode": ["anomaly-leak"],
+    "fullgraph_count": ["fullgraph-count"],
+    "export_load": ["load-vs-load"],
+    "dynamo_flags": ["copy-vs-compile"],
+    "graph_inputs": ["stream-vs-compile"],
+    "triton_autotuner": ["triton-autotuner"],
+    "inductor_kernels": ["caching-autotuner"],
+    "cuda_graphs": ["cudagraph-tls"],
+    "cuda_graph_steps": ["cudagraph-step"],
+    "device_guard": ["device-guard"],
+}
 
 
 def load(hazard: str) -> Callable[..., None]:

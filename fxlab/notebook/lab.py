@@ -17,16 +17,17 @@ from IPython import get_ipython
 from IPython.display import HTML, display
 
 from .. import plots
+from ..experiment.catalogue import SLOW
+from ..experiment.experiments import Experiments
+from ..experiment.recordings import gpu_recording, recording
 from ..paths import shipped
 from ..results import RESULTS_VARIABLE, Result, Results
 from ..showing import without_math
 from . import parameters
-from .experiments import Experiments
 from .progress import Progress
-from .slow import SLOW, gpu_recording, recording
 
 PROSE_TORCH = "2.11.0"
-GPU_COLUMNS = ("arm", "device", "outcome", "survivors", "output_error", "gradient_error", "detail")
+GPU_COLUMNS = ("arm", "threads", "device", "outcome", "survivors", "output_error", "gradient_error", "detail")
 
 
 class Lab(Experiments):

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
+import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from .. import studies
 from ..dflash.devices import resolve
-from ..errors import require_choice
-from ..experiment import checks, races, scripts, throughput
+from ..errors import FxlabError, require_choice
 from ..isolation.runner import runner_for
+from ..live.launcher import require_script
 from ..results import Result, Results
+from . import checks, races, scripts, throughput
 
 STUDY_SECONDS = 900
 
@@ -37,10 +40,11 @@ class Experiments:
         return Path(os.fsdecode(bytes(found.path)))
 
     def on(self, torch: str) -> Experiments:
-        """The same experiments on another release, on the CPU."""
+        """The same experiments on the release `torch`, on the CPU: on("2.16.0").run("rng-rewind")."""
         return Experiments(self.profile, "cpu", torch)
 
     def gather(self, results: Iterable[dict[str, Any]], kind: str = "study") -> Results:
+        """Make one set of `results`, from this environment, such as gather([lab.run("rng-rewind")])."""
         return Results(results, environment=self.environment, header={"kind": kind})
 
     def _done(self, results: Any) -> Any:
@@ -54,23 +58,34 @@ class Experiments:
         return results
 
     def run(self, hazard: str, remedy: races.RemedyLike = "none", **options: Any) -> Result:
+        """Force one `hazard` under one `remedy`, with fxlab.run's `options`: run("rng-rewind", "guard")."""
         options.setdefault("device", self.device)
         return self._done(races.run(hazard, remedy, python=self._runner.python, **options))
 
     def script(self, script: str | Path, remedy: races.RemedyLike = "none", **options: Any) -> Result:
+        """Run a `script`, given as a Path or as text, under a `remedy`: script(Path("job.py"), "guard")."""
         return self._done(scripts.run_script(script, remedy, python=self._runner.python, **options))
 
     def check_job(self, script: str | Path) -> Results:
-        return self._done(checks.check([os.fspath(script)], python=self._runner.python, tell=lambda _: None))
+        """Run `fxlab check` on the file `script`, in that file's own folder: check_job("~/jobs/train.py")."""
+        path = Path(script).expanduser().absolute()
+        require_script(str(path))
+        return self._done(
+            checks.check([path.name], python=self._runner.python, folder=path.parent, tell=lambda _: None)
+        )
 
     def matrix(self, hazards: Any = None, remedies: Any = None, **options: Any) -> Results:
+        """Force each of `hazards` under each of `remedies`, as fxlab.matrix does: matrix(remedies="guard")."""
         options.setdefault("device", self.device)
         return self._whole(races.matrix(hazards, remedies, python=self._runner.python, **options))
 
     def bench(
         self, arms: Iterable[str | dict[str, Any]], repeat: int = 1, timeout: float = 900, **settings: Any
     ) -> Results:
-        """An arm is a remedy, or a dict with `remedy`, a label `arm`, and settings of its own."""
+        """Measure Ktok/s for each of `arms`, `repeat` times, such as bench(["guard", "eager"], slices=2).
+
+        An arm is a remedy's id, or a dict with `remedy`, a label `arm`, and values that override `settings`.
+        """
         spelt_out = [{"remedy": arm} if isinstance(arm, str) else arm for arm in arms]
         common = {"device": self.device, **settings}
         return self._whole(
@@ -79,19 +94,26 @@ class Experiments:
             )
         )
 
-    def study(self, name: str, fresh: bool = False, **arguments: Any) -> Result:
-        """`name` is a module of fxlab.studies, or `module:function`."""
+    def study(
+        self, name: str, fresh: bool = False, timeout: float = STUDY_SECONDS, **arguments: Any
+    ) -> Result:
+        """Run the one-off experiment `name` with its `arguments`, such as study("census", activity="trace").
+
+        `name` is a module of fxlab.studies, or "module:function". `fresh` starts a new interpreter for it.
+        """
         require_choice("study", name.removesuffix(":perform"), _studies())
         entry = f"studies.{name}" if ":" in name else f"studies.{name}:perform"
-        found = self._runner.call(entry, arguments, timeout=STUDY_SECONDS, fresh=fresh)
+        found = self._runner.call(entry, arguments, timeout=timeout, fresh=fresh)
         given = {
             key: value
             for key, value in arguments.items()
             if isinstance(value, (str, int)) and key != "cache_folder"
         }
+        given |= {"device": arguments["settings"].device} if "settings" in arguments else {}
         return self._done(Result({"study": name.partition(":")[0], **given, **found}))
 
     def check_attention(self, rounds: int = 0, **sizes: Any) -> Result:
+        """Compare flex attention with dense attention at these `sizes`, and time `rounds` of each."""
         throughput.require_compiler()
         settings = throughput.make_settings(
             self._runner, {"workload": "attention", "device": self.device, **sizes}
@@ -107,9 +129,27 @@ class Experiments:
         )
 
     def sweep(self, remedy: str, every: int = 1) -> Result:
+        """Pause a compile in one of `every` functions, and work beside it: sweep("guard", every=8)."""
+        return self.study("sweep", remedy=remedy, cache_folder=self.kernel_cache(), every=every)
+
+    def kernel_cache(self) -> str:
         throughput.require_compiler()
-        folder = throughput.kernel_cache(self._runner, throughput.make_settings(self._runner, {}))
-        return self.study("sweep", remedy=remedy, cache_folder=folder, every=every)
+        return throughput.kernel_cache(
+            self._runner, throughput.make_settings(self._runner, {"device": "cpu"})
+        )
+
+    def guarded(self, function: Callable[[], Any], *helpers: Callable[..., Any], **options: bool) -> Any:
+        """Call `function` in a new process, after guard.install(**options), and return its result.
+
+        Only the source of it and of its `helpers` goes there, so they must do their own imports. The result
+        comes back as JSON. Example: lab.guarded(train, build_model, own_rng=True)
+        """
+        sources = "\n".join(map(inspect.getsource, (*helpers, function)))
+        text = f"import json\n{sources}\nprint(json.dumps({function.__name__}()))"
+        result = self.script(text, "guard", remedy_options=options, timeout=STUDY_SECONDS)
+        if result.outcome != "ok":
+            raise FxlabError("\n".join([result.detail, *result.tracebacks.values()]))
+        return json.loads(result.printed.splitlines()[-1])
 
 
 def _studies() -> list[str]:

@@ -1,0 +1,309 @@
+"""The slow experiments, by name. The `full` profile runs them, and `quick` shows their recordings."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .. import source
+from ..hazards import NEEDED_FOR
+from ..remedies import STRATEGIES, WORKAROUNDS
+from ..results import Result, Results
+from .experiments import Experiments
+from .scripts import cases
+from .throughput import REMEDIES
+
+RELEASES = ("2.11.0", "2.12.1", "2.13.0", "2.14.1", "2.15.0", "2.16.0")
+STUDIED = ("2.11.0", "2.13.0", "2.16.0")
+ACTIVITIES = ("compile", "backward", "trace", "export")
+# What a GPU can add, most valuable first. On a CPU the same list is a rehearsal.
+FOR_GPUS = (
+    "attention-check",
+    "forced-drafters",
+    "guarded-matrix",
+    "guarded-training",
+    "ktok-s",
+    "eager-and-hunt",
+    "cuda-graphs",
+    "same-numbers",
+)
+CONTENDERS = [
+    "none",
+    "disable-check",
+    "patch-trace",
+    "module-proxy",
+    "lock-every-call",
+    "force-compile",
+    "guard",
+]
+PRECOMPILED: dict[str, Any] = {"arm": "precompiled", "remedy": "none", "precompile": True}
+HUNT: dict[str, dict[str, Any]] = {
+    "guard, limit 8": {"remedy": "guard", "racing_lengths": 3},
+    "force-compile, limit 8": {"remedy": "force-compile", "racing_lengths": 3},
+    "force-compile, limit 32": {"remedy": "force-compile", "racing_lengths": 3, "recompile_limit": 32},
+    "force-compile, racing throughout, limit 8": {"remedy": "force-compile"},
+    "graph per thread, limit 8": {"remedy": "guard", "per_thread_graphs": True},
+    "graph per thread, limit 32": {"remedy": "guard", "per_thread_graphs": True, "recompile_limit": 32},
+}
+HUNT_LENGTHS = (1152, 1280, 1408, 1536, 1792, 2048)
+
+SLOW: dict[str, Callable[[Experiments], Results]] = {
+    "attention-remedies": lambda lab: lab.bench(
+        ["none", *STRATEGIES, "force-compile", "eager", "guard"], 2, workload="attention", slices=12
+    ),
+    "train-remedies": lambda lab: lab.bench(REMEDIES, slices=4),
+    "targets-train": lambda lab: lab.bench(
+        ["guard", PRECOMPILED, {**PRECOMPILED, "arm": "precompiled again"}, "processes"], 2, slices=20
+    ),
+    "targets-attention": lambda lab: lab.bench(
+        ["guard", PRECOMPILED, "processes", "lock-every-call"], 2, workload="attention", slices=12
+    ),
+    "hunt": lambda lab: hunt_with(lab, list(HUNT), slices=5),
+    "force-compile-alone": lambda lab: lab.bench(["guard", "force-compile"], workload="attention", slices=24),
+    "attention-speed": lambda lab: lab.gather([lab.check_attention(rounds=30, device="cpu")]),
+    "overhead": lambda lab: lab.gather([Result(lab.study("overhead", sets=10, rounds=40), remedy="guard")]),
+    "flex-forced": lambda lab: lab.bench(
+        ["none", *WORKAROUNDS, "guard"], workload="attention", forced=True, slices=0
+    ),
+    "versions": lambda lab: _across(RELEASES, lab, lambda there: there.matrix(remedies=["none", "guard"])),
+    "whole-grid": lambda lab: _across(STUDIED, lab, lambda there: there.matrix()),
+    "sweep": lambda lab: lab.gather(lab.sweep(remedy) for remedy in ("none", "guard")),
+    "census": lambda lab: _across(
+        RELEASES, lab, lambda there: [there.study("census", activity=a) for a in ACTIVITIES]
+    ),
+    "attention-check": lambda lab: lab.gather([lab.check_attention()]),
+    "forced-drafters": lambda lab: lab.bench(["none", "guard"], workload="attention", forced=True, slices=0),
+    "guarded-matrix": lambda lab: lab.matrix(remedies=["none", "guard"]),
+    "guarded-training": lambda lab: lab.bench(
+        ["guard", {"arm": "serial", "remedy": "none", "serial": True}], steps=12, slices=2
+    ),
+    "cuda-graphs": lambda lab: lab.gather(
+        (lab.run("cudagraph-tls", remedy, timeout=180) for remedy in ("none", "guard")), "matrix"
+    ),
+}
+
+
+def slow(function: Callable[[Experiments], Results]) -> Callable[[Experiments], Results]:
+    SLOW[function.__name__.replace("_", "-")] = function
+    return function
+
+
+@slow
+def headline(lab: Experiments, slices: int = 8, **sizes: Any) -> Results:
+    """Every remedy through a forced recompile. Two have no compile that another thread could meet."""
+    arms: list[dict[str, Any]] = [{"remedy": r, "forced": r not in ("eager", "processes")} for r in REMEDIES]
+    like_gpus = {"remedy": "guard", "forced": True, "per_thread_graphs": True, "recompile_limit": 8}
+    arms.append({"arm": "a graph per thread", "racing_lengths": 0, **like_gpus})  # a race can overshoot
+    found = lab.bench(arms, workload="attention", slices=slices, **sizes)
+    order = [arm.get("arm", arm["remedy"]) for arm in arms]
+    return lab.gather(sorted(found, key=lambda result: order.index(result.arm)), "bench")
+
+
+@slow
+def goals(lab: Experiments) -> Results:
+    wrappers = itertools.product((("C++", True), ("default", False)), ("guard", "processes"))
+    arms = [{"arm": f"{r}, {name} wrapper", "remedy": r, "cpp_wrapper": cpp} for (name, cpp), r in wrappers]
+    lab.bench(arms[::2], slices=0)  # or the first arm would pay for every arm's C++
+    return lab.bench(arms, 3, slices=8)
+
+
+def _every_setting(arms: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [
+        {
+            **arm,
+            "arm": f"{arm['arm']}, {name}, {threads} intra-op",
+            "cpp_wrapper": cpp,
+            "intra_op_threads": threads,
+        }
+        for arm in arms
+        for (name, cpp), threads in itertools.product((("C++", True), ("Python", False)), (1, 2))
+    ]
+
+
+@slow
+def best_train(lab: Experiments) -> Results:
+    arms = [{"arm": "guard", "remedy": "guard"}, PRECOMPILED, {"arm": "processes", "remedy": "processes"}]
+    return lab.bench(_every_setting(arms), slices=12)
+
+
+@slow
+def best_attention(lab: Experiments) -> Results:
+    arms = [{"arm": name, "remedy": name} for name in ("guard", "lock-every-call")]
+    return lab.bench(_every_setting(arms), workload="attention", slices=5)
+
+
+@slow
+def scaling(lab: Experiments) -> Results:
+    pairs = itertools.product(("guard", "processes"), (1, 2, 3))
+    return lab.bench(
+        [{"arm": f"{name} x{count}", "remedy": name, "workers": count} for name, count in pairs], slices=5
+    )
+
+
+def hunt_with(lab: Experiments, names: list[str], slices: int) -> Results:
+    """The threads share one GPU. On several, each GPU's graphs would use up the limit with no race at all."""
+    arms = [{"arm": name, **HUNT[name]} for name in names]
+    settings = {"lengths": HUNT_LENGTHS, "recompile_limit": 8, "one_gpu": True}
+    return lab.bench(arms, workload="attention", slices=slices, **settings)
+
+
+@slow
+def fork_speed(lab: Experiments) -> Results:
+    turns = (False, True) * 10
+    return lab.gather(Result(lab.run("compile-vs-call", fresh=fresh), fresh=fresh) for fresh in turns)
+
+
+@slow
+def on_demand(lab: Experiments) -> Results:
+    """The incident's race 100 times, 100 more with every core kept busy, and 100 on one thread."""
+
+    def hundred(arm: str, **options: Any) -> list[Result]:
+        return [Result(lab.run("compile-vs-call", **options), arm=arm) for _ in range(100)]
+
+    results = hundred("forced") + hundred("one-thread control", one_thread=True)
+    spin = [sys.executable, "-c", "import time\nend = time.time() + 600\nwhile time.time() < end: pass"]
+    busy = [subprocess.Popen(spin) for _ in range(os.cpu_count() or 2)]
+    try:
+        results += hundred("forced, every core busy")
+    finally:
+        for process in busy:
+            process.kill()
+            process.wait(10)
+    return lab.gather(results)
+
+
+@slow
+def cold_training(lab: Experiments) -> Results:
+    arms: list[Any] = [
+        {"arm": "guard", "remedy": "guard", "cache": "cold"},
+        {"arm": "serial", "remedy": "none", "serial": True},
+    ]
+    # One graph for each length; on GPUs, that many for each device.
+    return lab.bench(arms, 10, steps=12, slices=0, recompile_limit=8 if lab.device == "cpu" else 16)
+
+
+@slow
+def flex_unforced(lab: Experiments) -> Results:
+    control = {"arm": "one-thread control", "remedy": "none", "serial": True}
+    return lab.bench(["none", control, *WORKAROUNDS, "guard"], 5, workload="attention", slices=0)
+
+
+@slow
+def cache_states(lab: Experiments) -> Results:
+    arms = [{"arm": f"{state} cache", "remedy": "none", "cache": state} for state in ("cold", "warm")]
+    return lab.bench(arms, 5, workload="attention", slices=0)
+
+
+def _across(
+    versions: tuple[str, ...], lab: Experiments, run: Callable[[Experiments], list[Result]]
+) -> Results:
+    return lab.gather(result for version in versions for result in run(lab.on(version)))
+
+
+@slow
+def flag_by_version(lab: Experiments) -> Results:
+    def describe(there: Experiments) -> list[Result]:
+        uses = source.flag_uses(there.torch_folder)
+        names = [name for name in source.FLAG_NAMES if any(use["code"].startswith(name) for use in uses)]
+        census = there.study("census", activity="compile", every=100)
+        return [
+            Result(
+                torch=there.torch,
+                stored_in=", ".join(names),
+                writers=sorted({use["function"] for use in uses if use["role"] == "writes"} - {"(module)"}),
+                shared=[change["name"] for change in census.changed if change["restored"]],
+            )
+        ]
+
+    return _across(RELEASES, lab, describe)
+
+
+def without_each_patch(lab: Experiments) -> list[Result]:
+    pairs = [(patch, hazard) for patch, hazards in NEEDED_FOR.items() for hazard in hazards]
+    return [lab.run(hazard, "guard", remedy_options={"without": patch}) for patch, hazard in pairs]
+
+
+@slow
+def ablation(lab: Experiments) -> Results:
+    found = _across(STUDIED, lab, without_each_patch)
+    return lab.gather(result for result in found if result.outcome != "unavailable")
+
+
+@slow
+def soak(lab: Experiments) -> Results:
+    def both(there: Experiments) -> list[Result]:
+        return [there.study("soak", remedy=remedy, threads=8, operations=240) for remedy in ("none", "guard")]
+
+    return _across(STUDIED, lab, both)
+
+
+@slow
+def bystander(lab: Experiments) -> Results:
+    def visits(there: Experiments) -> list[Result]:
+        return [there.study("bystander", activity=a, remedy="guard", every=10) for a in ACTIVITIES]
+
+    return _across((RELEASES[0], RELEASES[-1]), lab, visits)
+
+
+@slow
+def field_cases(lab: Experiments) -> Results:
+    def both(there: Experiments) -> list[Result]:
+        return [there.script(path, remedy) for path in cases().values() for remedy in ("none", "guard")]
+
+    return _across((RELEASES[0], RELEASES[-1]), lab, both)
+
+
+@slow
+def ktok_s(lab: Experiments) -> Results:
+    """In small groups, so that each fits a short run. The guard is in every one, for the ratios."""
+    groups = [["force-compile", "lock-every-call", "processes"], STRATEGIES[:3], STRATEGIES[3:]]
+    runs = (lab.bench(["guard", *g], workload="attention", slices=6, seed=n) for n, g in enumerate(groups))
+    return lab.gather(itertools.chain.from_iterable(runs), "bench")
+
+
+@slow
+def eager_and_hunt(lab: Experiments) -> Results:
+    eager = lab.bench(["guard", "eager"], workload="attention", slices=4, seed=1)
+    hunted = hunt_with(lab, ["force-compile, limit 8", "force-compile, limit 32", "guard, limit 8"], slices=4)
+    return lab.gather([*eager, *hunted], "bench")
+
+
+@slow
+def same_numbers(lab: Experiments) -> Results:
+    placings = ("have a GPU each", "share a device")
+    return lab.gather(lab.study("same_numbers", device=lab.device, threads=threads) for threads in placings)
+
+
+@slow
+def matching_processes(lab: Experiments) -> Results:
+    """One interleaved run with Inductor's default wrapper, for the guard's two options."""
+    releasing, attention = {"release_gil": True}, {"workload": "attention"}
+    threads: dict[str, dict[str, Any]] = {
+        "threads": {},
+        "threads, release_gil": releasing,
+        "dropout": {"dropout": 0.1, **releasing},
+        "dropout, own_rng": {"dropout": 0.1, "own_rng": True, **releasing},
+        "attention, 1 thread": {"workers": 1, **attention},
+        "attention, 3 threads": attention,
+        "attention, 3 threads, release_gil": {**attention, **releasing},
+    }
+    arms = [{"arm": name, "remedy": "guard", **settings} for name, settings in threads.items()]
+    lab.bench([arms[n] for n in (0, 1, 4, 6)], cpp_wrapper=False, slices=0)  # builds every arm's C++
+    return lab.bench(["processes", *arms], 2, cpp_wrapper=False, slices=10)
+
+
+@slow
+def compile_modes(lab: Experiments) -> Results:
+    """Torch's own way to move Inductor to another process. Unguarded, the caller would die in the compile."""
+    modes = ("normal", "async+subprocess")
+    pairs = [("force-compile", "normal"), *itertools.product(["guard"], modes)]
+    folder = lab.kernel_cache()
+    latencies = [
+        lab.study("latency", remedy=r, compile_mode=m, cache_folder=folder, rounds=4) for r, m in pairs
+    ]
+    arms = [{"arm": mode, "remedy": "guard", "compile_mode": mode, "release_gil": True} for mode in modes]
+    return lab.gather([*latencies, *lab.bench(arms, cpp_wrapper=False, slices=2)])
