@@ -42,10 +42,17 @@ def _parser() -> argparse.ArgumentParser:
         )
 
     def device(sub: argparse.ArgumentParser) -> None:
-        sub.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+        sub.add_argument(
+            "--device",
+            choices=("auto", "cpu", "cuda"),
+            default="auto",
+            help="auto takes a GPU if there is one",
+        )
 
     def effort(sub: argparse.ArgumentParser) -> None:
-        sub.add_argument("--profile", choices=("quick", "full"), default="quick")
+        sub.add_argument(
+            "--profile", choices=("quick", "full"), default="quick", help="full takes over an hour"
+        )
         device(sub)
 
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
@@ -66,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     for option in ("--ip", "--port"):  # or their values would be taken for DIR
         lab.add_argument(option, help="passed to JupyterLab")
 
-    matrix = command("matrix", "force each hazard under each remedy")
+    matrix = command("matrix", "force each known race (a hazard) under each proposed fix (a remedy)")
     matrix.add_argument("--hazard", metavar="ID", help="default: all", **several)
     matrix.add_argument("--remedy", metavar="ID", help="default: all", **several)
     matrix.add_argument("--repeat", type=int, default=1, metavar="N")
@@ -74,10 +81,12 @@ def _parser() -> argparse.ArgumentParser:
     device(matrix)
     interpreter(matrix, **several)
 
-    bench = command("bench", "measure Ktok/s under each remedy")
+    bench = command("bench", "measure speed, in thousands of tokens a second, under each proposed fix")
     bench.add_argument("--remedy", metavar="ID", **several)
     bench.add_argument("--workload", choices=("train", "attention"), help="default: train")
-    bench.add_argument("--forced", action="store_true", help="force the drafters' race, and time nothing")
+    bench.add_argument(
+        "--forced", action="store_true", help="force the race between the threads, and time nothing"
+    )
     releasing = "add an arm for the guard with release_gil, and give every arm Inductor's default wrapper"
     bench.add_argument("--release-gil", action="store_true", help=releasing)
     bench.add_argument("--json", action="store_true", help="print one JSON object")
@@ -99,16 +108,17 @@ def _parser() -> argparse.ArgumentParser:
     form.add_argument("--json", dest="form", action="store_const", const="json", default="text")
     form.add_argument("--csv", dest="form", action="store_const", const="csv")
 
-    run = command("exec", "run a script, unedited, under the guard")
-    run.usage = "fxlab exec [--watch] [--record FILE] [--no-guard] (SCRIPT | -m MODULE) [ARG ...]"
-    run.add_argument("--watch", action="store_true", help="name the culprit when a thread fails")
+    run = command("exec", "run a script or any command, unedited, with the guard in each of its Pythons")
+    run.usage = "fxlab exec [OPTIONS] (SCRIPT | -m MODULE | [--] COMMAND) [ARG ...]"
+    run.add_argument("--watch", action="store_true", help="when a thread fails, say which thread caused it")
     run.add_argument(
         "--record", type=Path, metavar="FILE", help="implies --watch; default: fxlab-watch-PID.json"
     )
-    run.add_argument("--no-guard", action="store_true")
+    run.add_argument("--no-guard", action="store_true", help="with --watch: run on unpatched torch")
 
-    check = command("check", "run a job twice, plain and guarded, and say whether threads put it at risk")
-    check.usage = "fxlab check [--python PATH] [--seconds N] [--json] [-o DIR] (SCRIPT | -m MODULE) [ARG ...]"
+    check = command("check", "run a job without the guard and with it, and say if threads put it at risk")
+    check.usage = "fxlab check [OPTIONS] (SCRIPT | -m MODULE | [--] COMMAND) [ARG ...]"
+    check.add_argument("--guarded-only", action="store_true", help="make only the guarded run, as for CI")
     check.add_argument("--python", metavar="PATH", help="the job's interpreter, which needs only torch")
     check.add_argument("--seconds", type=float, metavar="N", help="end each run after this long")
     check.add_argument("--json", action="store_true", help="print one JSON object")
@@ -120,7 +130,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--release-gil", action="store_true", help="let threads run during CPU kernels")
     for sub in (run, check):
         sub.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
-        sub.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, then its arguments")
+        sub.add_argument("program", nargs=argparse.REMAINDER, help="the job, then its arguments")
     return parser
 
 
@@ -156,7 +166,7 @@ def main(argv: list[str] | None = None) -> int:
 def _program(options: argparse.Namespace) -> list[str]:
     if words := options.program[options.program[:1] == ["--"] :]:
         return words
-    raise FxlabError(f"{options.command} needs a script, or -m and a module")
+    raise FxlabError(f"{options.command} needs a script, a command, or -m and a module")
 
 
 def _check(options: argparse.Namespace) -> int:
@@ -168,13 +178,14 @@ def _check(options: argparse.Namespace) -> int:
         from .report import about_a_job
 
         about_a_job.require_room(options.output)
-    results = check(
-        _program(options), is_module=options.is_module, python=options.python, seconds=options.seconds
-    )
+    given = {
+        name: getattr(options, name) for name in ("is_module", "python", "seconds", "guarded_only", "own_rng")
+    }
+    results = check(_program(options), tell=lambda line: say(line, prefix="fxlab check: "), **given)
     results.header["command"] = scrub(options.typed)
     print(results.to_json().rstrip() if options.json else wording.checked(results[0]), flush=True)
     if options.output:
-        about_a_job.write(results, options.output)
+        say(f"open {about_a_job.write(results, options.output)}")
     return verdicts.EXIT_STATUS[results[0].verdict]
 
 

@@ -1,5 +1,7 @@
 """Outcomes, and the exceptions with which an experiment reports one."""
 
+from .privacy import without_escape_codes
+
 
 class Outcome(Exception):
     outcome: str
@@ -22,5 +24,5 @@ class Unavailable(Outcome):
 
 
 def summary(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0]
+    first_line = without_escape_codes(str(error)).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}".removesuffix(": ")

@@ -1,6 +1,7 @@
 """Take home directories, install locations and the host name out of data that will be shared."""
 
 import functools
+import os
 import re
 import socket
 from pathlib import Path
@@ -13,7 +14,16 @@ _LIBRARY_ROOT = re.compile(
 )
 _PACKAGE_LINK = re.compile(r"/[^\s\"'<>\x1b]*/fxlab-\w+/path/")
 _ANY_HOME = re.compile(r"(?<![\w/.])/(?:home|Users)/[^/\s\"'<>]+")
-_ANY_FOLDER = re.compile(r"(?:(?<![\w/.~<…)\]}-])|(?<=\dm))(?:/[\w.+@-]+)+(?=/[\w.+@-])")
+_ANY_FOLDER = re.compile(r"(?:(?<![\w/.~<…)\]}-])|(?<=\dm))(/[\w.+@-]+)(?:/[\w.+@-]+)*(?=/([\w.+@-]+))")
+_ESCAPE_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_USUAL_ROOTS = (
+    "/app",
+    "/data",
+    "/scratch",
+    "/workspace",
+    "/content",
+    "/Volumes",
+)  # besides this machine's own
 _BEFORE_A_HOST = r"(?i:@|//|\b(?:host(?:name)?|node|machine)\W{1,4})"
 
 
@@ -30,13 +40,23 @@ def scrub(value: Any, every_path: bool = False) -> Any:
         if len(home := str(Path.home())) > 1:
             value = re.sub(rf"{re.escape(home)}(?![\w-])", "~", value)
         value = _ANY_HOME.sub("~", value)
-        value = _ANY_FOLDER.sub("…", value) if every_path else value
+        value = _ANY_FOLDER.sub(_without_folders, value) if every_path else value
     host = socket.gethostname()
     for name in (host, host.partition(".")[0]):
         if name in value and name != "localhost":
             before = _BEFORE_A_HOST if _is_our_word(name) else r"(?<![\w-])"
             value = re.sub(rf"({before}){re.escape(name)}(?![\w-])", r"\1HOST", value)
     return value
+
+
+def without_escape_codes(text: str) -> str:
+    return _ESCAPE_CODE.sub("", text)
+
+
+def _without_folders(path: re.Match[str]) -> str:
+    """A URL's route, such as /v1/chat/completions, names no file and starts in no real folder."""
+    is_a_file = "." in path[2].rstrip(".") or path[1] in _USUAL_ROOTS or os.path.isdir(path[1])
+    return "…" if is_a_file else path[0]
 
 
 @functools.cache

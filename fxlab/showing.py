@@ -1,5 +1,6 @@
 """Put text before a reader: on standard error, or in a notebook."""
 
+import html
 import sys
 
 
@@ -10,3 +11,9 @@ def say(line: str, prefix: str = "fxlab: ") -> None:
 def without_math(markup: str) -> str:
     """Or MathJax would read the dollar signs in a log or a listing as formulas."""
     return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
+
+
+def with_code(text: str) -> str:
+    """As HTML, with what stands between backticks shown as code."""
+    parts = html.escape(text).split("`")
+    return "".join(f"<code>{part}</code>" if index % 2 else part for index, part in enumerate(parts))

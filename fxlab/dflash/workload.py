@@ -21,7 +21,7 @@ def perform(
     configure_process(settings, folder)
     if remedy == "processes":
         return processes.run(settings)
-    options = {name: True for name in ("own_rng", "release_gil") if getattr(settings, name)}
+    options: dict[str, Any] = {name: True for name in ("own_rng", "release_gil") if getattr(settings, name)}
     chosen = set_up(remedy, device=settings.device, **options)
     attention = Attention(settings, chosen)
     plan = devices.plan(settings.device, 1 if settings.one_gpu else gpu_count(), settings.workers)

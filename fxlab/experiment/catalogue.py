@@ -62,6 +62,7 @@ SLOW: dict[str, Callable[[Experiments], Results]] = {
     "targets-attention": lambda lab: lab.bench(
         ["guard", PRECOMPILED, "processes", "lock-every-call"], 2, workload="attention", slices=12
     ),
+    "proxy-unforced": lambda lab: lab.bench(["module-proxy"], 5, workload="attention", slices=0),
     "hunt": lambda lab: hunt_with(lab, list(HUNT), slices=5),
     "force-compile-alone": lambda lab: lab.bench(["guard", "force-compile"], workload="attention", slices=24),
     "attention-speed": lambda lab: lab.gather([lab.check_attention(rounds=30, device="cpu")]),
@@ -147,7 +148,7 @@ def scaling(lab: Experiments) -> Results:
 def hunt_with(lab: Experiments, names: list[str], slices: int) -> Results:
     """The threads share one GPU. On several, each GPU's graphs would use up the limit with no race at all."""
     arms = [{"arm": name, **HUNT[name]} for name in names]
-    settings = {"lengths": HUNT_LENGTHS, "recompile_limit": 8, "one_gpu": True}
+    settings: dict[str, Any] = {"lengths": HUNT_LENGTHS, "recompile_limit": 8, "one_gpu": True}
     return lab.bench(arms, workload="attention", slices=slices, **settings)
 
 
@@ -183,13 +184,13 @@ def cold_training(lab: Experiments) -> Results:
         {"arm": "serial", "remedy": "none", "serial": True},
     ]
     # One graph for each length; on GPUs, that many for each device.
-    return lab.bench(arms, 10, steps=12, slices=0, recompile_limit=8 if lab.device == "cpu" else 16)
+    return lab.bench(arms, 3, steps=12, slices=0, recompile_limit=8 if lab.device == "cpu" else 16)
 
 
 @slow
 def flex_unforced(lab: Experiments) -> Results:
     control = {"arm": "one-thread control", "remedy": "none", "serial": True}
-    return lab.bench(["none", control, *WORKAROUNDS, "guard"], 5, workload="attention", slices=0)
+    return lab.bench(["none", control, *WORKAROUNDS, "guard"], 3, workload="attention", slices=0)
 
 
 @slow

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import itertools
 import math
 import os
 import shlex
+import shutil
 import signal
 import tempfile
 import time
@@ -20,17 +21,15 @@ from ..isolation import usage
 from ..isolation.jobs import Job, wait_until
 from ..isolation.runner import Runner, runner_for
 from ..live import record, verdicts, wording
-from ..live.launcher import require_script
+from ..live.commands import command_line
 from ..live.plan import HOLD_VARIABLE
-from ..privacy import scrub
+from ..privacy import scrub, without_escape_codes
 from ..results import Result, Results, load
-from ..showing import say
 from ..tracebacks import triage
 
 STOP_SECONDS = 20  # from SIGTERM to SIGKILL
 IDLE_SECONDS, IDLE_CPU_SECONDS = 60, 1.0
-
-_tell = functools.partial(say, prefix="fxlab check: ")
+PROGRESS_SECONDS = 10
 
 
 def check(
@@ -39,21 +38,38 @@ def check(
     is_module: bool = False,
     python: str | None = None,
     seconds: float | None = None,
-    tell: Callable[[str], None] = _tell,
+    folder: Path | None = None,
+    guarded_only: bool = False,
+    own_rng: bool = False,
+    tell: Callable[[str], None] | None = None,
 ) -> Results:
+    """Run the job that `words` start, in `folder`. `tell` hears of progress, and of where the output is kept."""
     if seconds is not None and not 0 < seconds < math.inf:
         raise FxlabError(f"seconds must be a number above 0, not {seconds}")
-    if not is_module:
-        require_script(words[0])
     runner, job = runner_for(python=python), ["-m"] * is_module + words
-    tell(f"this runs `{shlex.join(job)}` twice, plain and guarded. Whatever it does, it does twice.")
+    search = os.pathsep.join([os.path.dirname(runner.python)] * bool(python) + os.get_exec_path())
+    if not is_module:
+        command_line([os.path.join(folder or "", words[0])], runner.python, search)
+    flags = {"plain": ["--no-guard"], "guarded": ["--own-rng"] * own_rng}
+    if guarded_only:
+        del flags["plain"]
+    keep_output, tell = tell is not None, tell or (lambda _: None)
+    how = "once, guarded." if guarded_only else "twice, plain and guarded. Whatever it does, it does twice."
+    tell(f"this runs `{shlex.join(job)}` {how}")
     environment, start = runner.environment, time.perf_counter()
-    with tempfile.TemporaryDirectory(prefix="fxlab-check-") as folder:
+    with tempfile.TemporaryDirectory(prefix="fxlab-check-") as scratch:
         runs = {}
-        for name in ("plain", "guarded"):
+        for name, options in flags.items():
             tell(f"the {name} run has begun")
-            runs[name] = _run(runner, job, Path(folder), name, seconds)
-    about = {"job": shlex.join(job), "torch": environment["torch"], **verdicts.judge(**runs)}
+            path = Path(scratch, f"{name}.json")
+            command = ["exec", "--record", str(path), *options, *(job if is_module else ["--", *job])]
+            runs[name] = _run(runner, command, path, folder, search, seconds, tell)
+        runs["guarded"]["own_rng"] = own_rng
+        about = {"job": shlex.join(job), "torch": environment["torch"], **verdicts.judge(runs)}
+        if keep_output and (about["findings"] or about["errors"] or about["verdict"] == "fails-anyway"):
+            kept = tempfile.mkdtemp(prefix="fxlab-output-")
+            logs = [str(shutil.move(log, kept)) for log in Path(scratch).glob("*.log")]
+            tell(f"the job's whole output is in {' and '.join(sorted(logs, reverse=True))}")
     result = scrub({**about, "seconds": round(time.perf_counter() - start, 1), "runs": runs})
     return Results([result], environment=environment, header={"kind": "check"})
 
@@ -65,37 +81,46 @@ def open_record(path: str | os.PathLike[str]) -> Results:
     return Results([scrub(dict(result))], environment=stored.environment, header=stored.header, recorded=True)
 
 
-def _run(runner: Runner, words: list[str], folder: Path, name: str, seconds: float | None) -> verdicts.Run:
-    path = folder / f"{name}.json"
+def _run(
+    runner: Runner,
+    command: list[str],
+    path: Path,
+    folder: Path | None,
+    search: str,
+    seconds: float | None,
+    tell: Callable[[str], None],
+) -> verdicts.Run:
+    mark = os.urandom(8).hex()
     variables = {
-        HOLD_VARIABLE: "1",
+        HOLD_VARIABLE: mark,
+        "PATH": search,
         "PYTHONFAULTHANDLER": "1",
         "PYTHONUNBUFFERED": "1",
         "WORLD_SIZE": "1" if "RANK" in os.environ else None,  # this check is no rank of a larger job
         # A hit in either graph cache skips the trace, and so the race. The two runs share only kernels.
-        "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache"),
+        "TORCHINDUCTOR_CACHE_DIR": str(path.parent / "cache"),
         "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
         "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
     }
-    command = ["exec", "--record", str(path), *["--no-guard"] * (name == "plain"), *words]
+    arguments = {"command": command, "variables": variables, "folder": str(folder or os.getcwd())}
     with runner.server(fresh=True) as server:
-        job = Job(
-            server, "rig.script:become_fxlab", {"command": command, "variables": variables}, STOP_SECONDS
-        )
-        ending = _wait(job, path, seconds)
-        stacks = _stacks(path)
-        if ending and not job.ended():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(int(job.read("pid")), signal.SIGTERM if ending == "time" else signal.SIGKILL)
-        job.wait()
-        status, printed = job.read("status"), job.read("log")
-        logged = triage(job.folder / "log")
+        job = Job(server, "rig.script:become_fxlab", arguments, STOP_SECONDS)
+        try:
+            ending = _wait(job, path, seconds, tell)
+            stacks = _stacks(path)
+            if ending:
+                _stop(job, mark, signal.SIGTERM if ending == "time" else signal.SIGKILL)
+            job.wait()
+        finally:
+            _stop(job, mark, signal.SIGKILL)
+        status, printed = job.read("status"), without_escape_codes(job.printed())
+        log = shutil.move(job.folder / "log", path.with_suffix(".log"))
     if not path.exists():
         raise FxlabError(f"the job did not start: {printed.strip() or status}")
     first = load(path)
     processes = [first[0], *(each[0] for each in record.of_children(path, first.header["run"]).values())]
     run = {**verdicts.summarise(processes), "printed": printed[-4000:], "stopped": ending == "time"}
-    run["failure"] = _failure(run, ending, status, processes[1:])
+    run["failure"] = _failure(run, ending, status, processes)
     if stacks:
         run["tracebacks"]["every thread"] = stacks
     if ending == "hang":
@@ -103,24 +128,47 @@ def _run(runner: Runner, words: list[str], folder: Path, name: str, seconds: flo
             _finding("hang", "hung in a compile, in a trace, or with the GIL held", stacks)
         )
     elif run["failure"] and all(failure["kind"] == "error" for failure in run["failures"]):
-        # A segfault or the job's own watchdog leaves its evidence in the output alone.
-        for found in logged:
-            if found.error == "hang":
-                run["failures"].append(_finding("hang", "hung in a compile or a trace", printed))
-            elif found.verdict == "thread-bug" and found.error.startswith("Fatal"):
-                run["failures"].append(_finding("race-error", f"died: {found.error}", printed))
+        _add_what_the_output_shows(run, log, printed)
     return run
 
 
-def _wait(job: Job, path: Path, seconds: float | None) -> str:
+def _add_what_the_output_shows(run: verdicts.Run, log: Any, printed: str) -> None:
+    """A segfault or the job's own watchdog leaves its evidence in the output alone."""
+    for found in triage(log):
+        is_fatal = found.error.startswith("Fatal")
+        if found.error == "hang":
+            run["failures"].append(_finding("hang", "hung in a compile or a trace", printed))
+        elif found.verdict == "thread-bug" and is_fatal:
+            run["failures"].append(_finding("race-error", f"died: {found.error}. {found.reason}", printed))
+        elif is_fatal:
+            run["failures"].append(_finding("error", f"died: {found.error}", printed))
+        elif found.hazards or found.verdict == "not-a-race":
+            run["failure"] = f"{run['failure'].rstrip('.')}. {found.reason} {found.advice}"
+            return
+
+
+def _stop(job: Job, mark: str, number: int) -> None:
+    """Signal every process of the job, including those that have left its session."""
+    root = int(job.read("pid") or -1) if not job.ended() else -1
+    for pid in {*usage.family(root), *usage.started_with(f"{HOLD_VARIABLE}={mark}")}:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def _wait(job: Job, path: Path, seconds: float | None, tell: Callable[[str], None]) -> str:
     """Why the job has to be stopped: "time", "hang" or "idle". Nothing if it ended by itself."""
     end, cpu = time.monotonic() + (seconds or math.inf), deque[float](maxlen=IDLE_SECONDS)
-    while not wait_until(job.ended, min(1, end - time.monotonic())):
+    for elapsed in itertools.count(1):
+        if wait_until(job.ended, min(1, end - time.monotonic())):
+            break
         if _stacks(path):
             time.sleep(0.5)  # for the rest of them
             return "hang"
         if time.monotonic() > end:
             return "time"
+        if elapsed % PROGRESS_SECONDS == 0:
+            spans = sum(load(each)[0].spans for each in path.parent.glob(f"{path.stem}*.json"))
+            tell(f"the {path.stem} run has gone on for {elapsed} s, with {spans} compiles and traces so far")
         cpu.append(usage.cpu_seconds(int(job.read("pid") or -1)))
         if not seconds and len(cpu) == IDLE_SECONDS and max(cpu) - min(cpu) < IDLE_CPU_SECONDS:
             os.killpg(int(job.read("pid")), signal.SIGURG)  # a watched process answers with its stacks
@@ -133,7 +181,7 @@ def _stacks(path: Path) -> str:
     return "".join(file.read_text(errors="replace") for file in path.parent.glob(f"{path.stem}*.stacks"))
 
 
-def _failure(run: verdicts.Run, ending: str, status: str, children: list[Result]) -> str:
+def _failure(run: verdicts.Run, ending: str, status: str, processes: list[Result]) -> str:
     errors = [wording.headline(failure, alone=True) for failure in run["failures"] if failure["raised"]]
     if ending in ("hang", "idle"):
         return "it hung" + f": nothing ran for {IDLE_SECONDS} s. A server needs --seconds" * (
@@ -149,15 +197,18 @@ def _failure(run: verdicts.Run, ending: str, status: str, children: list[Result]
             else f"exited with status {status}"
         )
         return "; its last line: ".join([f"it {how}", *last_line])
-    return next((f"in a child, {c.detail}" for c in children if c.detail.startswith("the script exited")), "")
+    exits = [f"in a child, {c.detail}" for c in processes[1:] if c.detail.startswith("the script exited")]
+    deaths = [death for process in processes for death in process.dead_children]
+    return next(iter(deaths + exits * (not ending)), "")
 
 
 def _finding(kind: str, what: str, stacks: str) -> dict[str, Any]:
     lines = dict.fromkeys(wording.users_line(stack) for stack in wording.dumped_stacks(stacks))
     return {
         "kind": kind,
-        "thread": "The job",
+        "thread": "the job",
         "what": what,
         "line": "; ".join(filter(None, lines)),
         "raised": False,
+        "culprit": None,
     }

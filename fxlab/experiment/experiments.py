@@ -16,7 +16,6 @@ from .. import studies
 from ..dflash.devices import resolve
 from ..errors import FxlabError, require_choice
 from ..isolation.runner import runner_for
-from ..live.launcher import require_script
 from ..results import Result, Results
 from . import checks, races, scripts, throughput
 
@@ -69,10 +68,7 @@ class Experiments:
     def check_job(self, script: str | Path) -> Results:
         """Run `fxlab check` on the file `script`, in that file's own folder: check_job("~/jobs/train.py")."""
         path = Path(script).expanduser().absolute()
-        require_script(str(path))
-        return self._done(
-            checks.check([path.name], python=self._runner.python, folder=path.parent, tell=lambda _: None)
-        )
+        return self._done(checks.check([path.name], python=self._runner.python, folder=path.parent))
 
     def matrix(self, hazards: Any = None, remedies: Any = None, **options: Any) -> Results:
         """Force each of `hazards` under each of `remedies`, as fxlab.matrix does: matrix(remedies="guard")."""

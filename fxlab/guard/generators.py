@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._C import DispatchKey, default_generator
+from torch._C import DispatchKey
 
 from .edits import Edits
 from .rewriting import rewrite
@@ -20,6 +20,7 @@ OPERATORS = (
     "poisson random_ randperm rrelu_with_noise rrelu_with_noise_ _sample_dirichlet _standard_gamma uniform_"
 )
 FUNCTIONS = ("get_rng_state", "set_rng_state", "_manual_seed_impl", "seed", "initial_seed")
+default_generator: Any = torch.default_generator
 
 
 class _Mine(threading.local):

@@ -22,6 +22,7 @@ from ..privacy import scrub
 from ..showing import say
 
 START_SECONDS = 300
+OUTPUT_BYTES = 20_000
 
 
 def wait_until(condition: Callable[[], bool], timeout: float, poll: float = 0.005) -> bool:
@@ -175,7 +176,7 @@ class Job:
         return scrub(answer)
 
     def _abnormal_end(self, status: str) -> dict[str, Any]:
-        stacks = self.read("stacks") or self.read("log")[-20_000:]
+        stacks = self.read("stacks") or self.printed()
         if status.isdigit() and status != "0" and "(most recent call first)" in stacks:
             detail = "it gave up waiting, and printed every thread's stack"
             return {"outcome": "hang", "detail": detail, "tracebacks": {"every thread": stacks}}
@@ -193,3 +194,10 @@ class Job:
     def read(self, name: str) -> str:
         path = self.folder / name
         return path.read_text(errors="replace") if path.exists() else ""
+
+    def printed(self) -> str:
+        """The end of the job's output, which may be far too large to read whole."""
+        with contextlib.suppress(FileNotFoundError), (self.folder / "log").open("rb") as log:
+            log.seek(max(log.seek(0, os.SEEK_END) - OUTPUT_BYTES, 0))
+            return log.read(OUTPUT_BYTES).decode(errors="replace")
+        return ""

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 
-def _family(pid: int) -> dict[int, list[str]]:
+def family(pid: int) -> dict[int, list[str]]:
     """By pid, the fields of `stat` that follow the name."""
     everyone = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
@@ -18,8 +18,18 @@ def _family(pid: int) -> dict[int, list[str]]:
     return {member: everyone[member] for member in members if member in everyone}
 
 
+def started_with(variable: str) -> list[int]:
+    """The processes that began with this NAME=value in their environment."""
+    found = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if variable.encode() in Path("/proc", name, "environ").read_bytes().split(b"\0"):
+                found.append(int(name))
+    return found
+
+
 def cpu_seconds(pid: int) -> float:
-    return sum(int(ticks) for fields in _family(pid).values() for ticks in fields[11:15]) / os.sysconf(
+    return sum(int(ticks) for fields in family(pid).values() for ticks in fields[11:15]) / os.sysconf(
         "SC_CLK_TCK"
     )
 
@@ -27,7 +37,7 @@ def cpu_seconds(pid: int) -> float:
 def memory_mb(pid: int, only_descendants: bool) -> float:
     """Proportional set size. A fork's share of its server's heap counts whole, as in a fresh interpreter."""
     kilobytes = 0
-    for member in _family(pid).keys() - {pid * only_descendants}:
+    for member in family(pid).keys() - {pid * only_descendants}:
         with contextlib.suppress(OSError, KeyError):
             sizes = dict(re.findall(r"(\w+): +(\d+) kB", Path(f"/proc/{member}/smaps_rollup").read_text()))
             kilobytes += int(sizes["Pss"]) + (int(sizes["Anonymous"]) - int(sizes["Pss_Anon"])) * (

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import json
 import os
 import sys
 import threading
@@ -11,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..guard.import_hook import AfterImport
-from .plan import HOLD_VARIABLE, PLAN_VARIABLE, Plan
+from .plan import HOLD_VARIABLE, Plan
 
 if TYPE_CHECKING:
     from .watcher import Watcher
@@ -63,6 +62,8 @@ def once_torch_is_imported(action: Callable[[], object]) -> None:
 
 def join_as_child() -> None:
     """A child that never imports torch is left alone, and so is one that is itself an fxlab command."""
-    plan, command = Plan(*json.loads(os.environ[PLAN_VARIABLE])), sys.orig_argv[1:]
-    if not any(os.path.basename(word) == "fxlab" or word.startswith("fxlab.") for word in command[:3]):
+    plan, command = Plan.inherited(), sys.orig_argv[1:]
+    if plan and not any(
+        os.path.basename(word) == "fxlab" or word.startswith("fxlab.") for word in command[:3]
+    ):
         once_torch_is_imported(lambda: patch_torch(plan, watch(plan, command, is_child=True)))

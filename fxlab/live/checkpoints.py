@@ -73,9 +73,19 @@ def listen(watcher: Watcher, holds: Holds | None) -> None:
             holding.release()
         stack, what = own_stack()[::-1], "recomputed a checkpoint, and got other values than its forward did"
 
+        trainer, company = (
+            threading.current_thread(),
+            [*map(watcher.about_other, other_threads(working=True)[:1])],
+        )
+
         def report() -> None:
-            if other_threads():  # on one thread it is the job's own doing
-                watcher.report("checkpoint-mismatch", what, line=wording.users_line(stack))
+            """On a GPU this runs on autograd's thread. With no thread but the trainer, it is the job's own doing."""
+            if set(other_threads()) - {trainer}:
+                where: dict[str, Any] = {
+                    "thread": watcher.name_of(trainer),
+                    "line": wording.users_line(stack),
+                }
+                watcher.report("checkpoint-mismatch", what, **where, **(company[0] if company else {}))
 
         return report
 

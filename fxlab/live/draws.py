@@ -27,7 +27,7 @@ SETTERS = {
 
 def generators() -> dict[str, Callable[[], object]]:
     """By name, a function that reads the state of each generator that threads share."""
-    readers = {"python": super(random.Random, random._inst).getstate}
+    readers: dict[str, Any] = {"python": super(random.Random, random._inst).getstate}
     readers["cpu"] = functools.partial(_state_of, torch.default_generator)
     if torch.cuda.is_initialized():  # this has not run on a GPU
         readers["cuda"] = functools.partial(
@@ -52,6 +52,7 @@ def listen(watcher: Watcher, holds: Holds | None) -> None:
         wait()
         drawn.names = {name for name, read in readers.items() if read() != before[name]}
         span.beside.update(drawn.names)
+        drawn.by = span.others[0] if span.others else {}
 
     def setting(name: str, state: Any) -> None:
         if name == "cpu" and has_private_generator():
@@ -61,7 +62,9 @@ def listen(watcher: Watcher, holds: Holds | None) -> None:
         if (by_dynamo or by_its_cpp) and name in getattr(drawn, "names", ()):
             drawn.names.remove(name)
             watcher.report(
-                "draws-rewound", f"compiled, which rewound another thread's draws ({name} generator)"
+                "draws-rewound",
+                f"compiled, which rewound another thread's draws ({name} generator)",
+                **drawn.by,
             )
         elif by_dynamo and not holds and name != "python" and other_threads():
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():

@@ -57,6 +57,7 @@ class Holds:
         for span in self.watcher.outermost():
             if span.thread is not thread and thread not in span.beside:
                 span.beside.add(thread)
+                span.others.append(self.watcher.about_other(thread))
                 self.watcher.note(what, thread=thread)
 
     def _then_hold(self, original: Any, *args: Any, **kwargs: Any) -> Any:

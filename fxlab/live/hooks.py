@@ -1,4 +1,4 @@
-"""The two ways in which the watcher gets into torch."""
+"""The two ways in which the watcher attaches a listener to torch."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ unattached: list[str] = []  # the functions that a listener could not get into
 
 def wrap(owner: Any, name: str, listener: Callable[..., Any]) -> None:
     """Calls go to listener(original, ...). The guard can still patch what is underneath."""
-    original = getattr(owner, name)
+    if (original := getattr(owner, name, None)) is None:
+        return unattached.append(f"{owner.__name__}.{name}")
     through = lambda *args, **kwargs: listener(original, *args, **kwargs)  # noqa: E731
     skip_code(through.__code__)
     hidden(listener)

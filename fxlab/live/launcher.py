@@ -1,30 +1,28 @@
-"""Run a script or module as `python` would, with the guard and the watcher waiting for its torch."""
+"""Run a script or module as `python` would, or any other command, with the guard and the watcher waiting for its torch."""
 
 from __future__ import annotations
 
 import ast
 import builtins
 import importlib.machinery
-import importlib.util
 import os
 import pkgutil
 import runpy
-import shutil
+import signal
+import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
-from ..errors import FxlabError
+from ..errors import file_errors
 from .arming import once_torch_is_imported, patch_torch, watch
+from .commands import command_line
 from .plan import Plan
 
-
-def require_script(program: str) -> None:
-    if not os.path.exists(program):
-        is_module = shutil.which(program) or (program.isidentifier() and importlib.util.find_spec(program))
-        hint = f". To run a module, write: -m {program}" if is_module else ""
-        raise FxlabError(f"cannot open {program!r}: no such file{hint}")
+if TYPE_CHECKING:
+    from .watcher import Watcher
 
 
 def launch(
@@ -36,15 +34,24 @@ def launch(
     record: Path | None,
     **options: bool,
 ) -> int:
-    if not is_module:
-        require_script(program)
-    plan = Plan(guarded, None, os.urandom(8).hex(), **options)
+    """`options` are the guard's. Returns the exit status."""
+    command = None if is_module else command_line([program, *arguments])
+    plan, outer = Plan(guarded, None, os.urandom(8).hex(), **options), Plan.inherited()
+    is_child = record is None and outer is not None and outer.record is not None
     if record is not None:
         from .record import own_file
 
         plan = plan._replace(record=str(own_file(record)))
-    watcher = watch(plan, ["-m"] * is_module + [program, *arguments], is_child=False)
+    elif outer and is_child:  # a job that starts itself with `fxlab exec` stays watched
+        plan = plan.within(outer)
+    watcher = (
+        watch(plan, ["-m"] * is_module + [program, *arguments], is_child)
+        if not (command and is_child)
+        else None
+    )
     plan.pass_on()
+    if command:
+        return _run_command(command, watcher)
 
     def arm() -> None:
         # Torch reads environment variables as it loads, so the script must be the one to import it.
@@ -64,7 +71,7 @@ def launch(
             _run_file(os.path.abspath(program), main, arm)
     except SystemExit as request:
         if watcher:
-            watcher.record.exit_status = request.code
+            watcher.record.endings.status = request.code
         raise
     except Exception as error:
         frames = error.__traceback__
@@ -75,6 +82,19 @@ def launch(
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         return 1
     return 0
+
+
+def _run_command(command: list[str], watcher: Watcher | None) -> int:
+    """Each Python that the command starts picks up the plan. A watched one needs us to gather their records."""
+    with file_errors(f"cannot run {command[0]!r}"):
+        if watcher is None:
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would pass that on
+            os.execvp(command[0], command)
+        child = subprocess.Popen(command, close_fds=False)
+    signal.signal(signal.SIGTERM, lambda number, _: child.send_signal(number))
+    signal.signal(signal.SIGINT, lambda *_: None)  # a terminal sends Ctrl-C to the child as well
+    watcher.record.endings.status = status = child.wait()
+    return status if status >= 0 else 128 - status
 
 
 def _search_first(folder: str) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 PLAN_VARIABLE = "FXLAB_EXEC"
-HOLD_VARIABLE = "FXLAB_HOLD"  # set by `fxlab check`
+HOLD_VARIABLE = "FXLAB_HOLD"  # set by `fxlab check`, to a value that marks the run's processes
 BOOT = str(Path(__file__).parent / "boot")
 
 
@@ -18,6 +18,15 @@ class Plan(NamedTuple):
     run: str  # tells this run's records from older ones
     own_rng: bool = False
     release_gil: bool = False
+
+    @classmethod
+    def inherited(cls) -> Plan | None:
+        return cls(*json.loads(os.environ[PLAN_VARIABLE])) if PLAN_VARIABLE in os.environ else None
+
+    def within(self, outer: Plan) -> Plan:
+        """This plan, in a job that is already running under `outer`."""
+        options = self.own_rng or outer.own_rng, self.release_gil or outer.release_gil
+        return Plan(self.guarded or outer.guarded, outer.record, outer.run, *options)
 
     def pass_on(self) -> None:
         if self.guarded or self.record:

@@ -7,19 +7,21 @@ import os
 import sys
 import threading
 from concurrent.futures import Future
+from concurrent.futures.thread import _WorkItem
 from typing import Any
 
 import torch
 from torch._dynamo import convert_frame, exc
 from torch.fx import Tracer
 
+from .. import guard
 from ..environment import describe
 from ..guard.rewriting import BODY
 from ..outcomes import summary
 from ..stacks import stack_of
-from . import checkpoints, draws, hooks, settings
+from . import checkpoints, draws, hooks, seeding, settings
 from .holds import Holds
-from .watcher import Watcher
+from .watcher import Watcher, is_guarded, own_line, task
 
 COMPILE_WRAPPER = "torch._dynamo.eval_frame", "_TorchDynamoContext.__call__.<locals>.compile_wrapper"
 # Known races are raised in or below these, if not in a compile or a trace.
@@ -46,6 +48,11 @@ def attach(watcher: Watcher, holding: bool) -> None:
     draws.listen(watcher, holds)
     checkpoints.listen(watcher, holds)
     settings.listen(watcher, holds)
+    _listen_for_tasks()
+    _listen_to_is_compiling(watcher)
+    if holding:
+        seeding.listen(watcher)
+        _get_past_device_guard(watcher)
     watcher.save()
 
 
@@ -89,6 +96,8 @@ def _listen_for_errors(watcher: Watcher) -> None:
                 return watcher.report("reset", "reset dynamo during a compiled call", other=thread.name)
 
     hooks.wrap(Future, "set_exception", future_failed)
+    in_a_pool = {"result = (False, e)": "_watch_failed(e, ends_thread=False)\n..."}
+    hooks.insert("multiprocessing.pool", "worker", in_a_pool, _watch_failed=watcher.failed)
     # Threads ask for this at birth, so it holds even if the script sets threading.excepthook.
     hooks.wrap(threading, "_make_invoke_excepthook", lambda make: functools.partial(thread_died, make()))
     hooks.insert("torch._dynamo", "reset", {BODY: "_watch_reset()\n..."}, _watch_reset=resetting)
@@ -116,3 +125,51 @@ def _listen_for_eager(watcher: Watcher) -> None:
     hooks.wrap(convert_frame, "exceeds_recompile_limit", check_limit)
     # compile_wrapper reads this setting only once it has found the flag set.
     type(torch._dynamo.config).error_on_nested_fx_trace = property(read_before_raising)
+
+
+def _listen_for_tasks() -> None:
+    def submit(original: Any, item: Any, *args: Any) -> None:
+        original(item, *args)
+        item.submitted_at = own_line()
+
+    def run(original: Any, item: Any, *args: Any) -> None:
+        task.submitted_at = getattr(item, "submitted_at", None)
+        original(item, *args)
+
+    hooks.wrap(_WorkItem, "__init__", submit)
+    hooks.wrap(_WorkItem, "run", run)
+
+
+def _listen_to_is_compiling(watcher: Watcher) -> None:
+    asking = threading.local()
+
+    def asked() -> None:
+        # Dynamo and FX ask too, on their way to errors that are reported as such.
+        caller = str(sys._getframe(2).f_globals.get("__name__"))
+        if watcher.mine() or vars(asking) or caller.startswith(("torch._dynamo", "torch.fx")):
+            return
+        asking.now = True
+        try:
+            if torch.compiler.is_compiling() and watcher.spans:
+                watcher.report("is-compiling", "was told that it was compiling, and was not", holder="")
+        finally:
+            del asking.now
+
+    body = {BODY: "if _watch_watcher.spans: _watch_asked()\n..."}
+    hooks.insert("torch.compiler", "is_compiling", body, _watch_watcher=watcher, _watch_asked=asked)
+
+
+def _get_past_device_guard(watcher: Watcher) -> None:
+    """This crash needs a machine with no GPU, and would hide whatever the job meets on one that has a GPU."""
+    first: list[threading.Thread] = []
+
+    def registering(original: Any) -> None:
+        first[:] = first or [threading.current_thread()]
+        if not (first[0].is_alive() or first[0] is threading.main_thread() or is_guarded()):
+            what = "compiled after the first thread to compile had exited"
+            watcher.report("device-guard", what, other=watcher.name_of(first[0]), hazards=["device-guard"])
+        original()
+
+    guard.install(only=["device_guard"])
+    if guard.status()["device_guard"].state == "applied" and torch.__version__ < "2.12":
+        hooks.wrap(torch._C, "_ensureCUDADeviceGuardSet", registering)

@@ -1,24 +1,22 @@
-"""A watched process's record: where it goes, what its outcome is, and hearing that the process ends."""
+"""A watched process's record: where it goes, and what its outcome is."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import functools
 import glob
 import os
 import shlex
 import signal
-import sys
 import threading
 from collections.abc import Callable
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
 from ..errors import FxlabError, file_errors
+from ..guard.waits import in_forked_child
 from ..results import Results, load
 from . import wording
+from .endings import Endings
 from .plan import Plan
 
 STOPPED = (-signal.SIGTERM, 128 + signal.SIGTERM)
@@ -49,10 +47,23 @@ def of_children(first: Path, run: str) -> dict[str, Results]:
     """By file name, the records that this run's other processes have written."""
     found = {}
     for path in sorted(first.parent.glob(f"{glob.escape(first.stem)}.pid*{glob.escape(first.suffix)}")):
-        with contextlib.suppress(FxlabError):
+        with contextlib.suppress(FxlabError, OSError):
             if (stored := load(path)).header.get("run") == run:
                 found[path.name] = stored
+                if stored[0].outcome == "killed" and _sigterm_marker(path).stat().st_size:
+                    stored[0].update(stored[0].if_stopped)
     return found
+
+
+def _sigterm_marker(record: Path) -> Path:
+    return record.with_name(f".{record.name}.sigterm")
+
+
+def _is_alive(pid: int) -> bool:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, 0) if os.name == "posix" else None
+        return True
+    return False
 
 
 class Record:
@@ -62,69 +73,46 @@ class Record:
             ["fxlab", "exec", "--watch", *["--no-guard"] * (not plan.guarded), *command]
         )
         self.environment: dict[str, Any] = {}
-        self.begin(is_child)
+        self._begin(is_child)
+        self.endings = Endings(self.finish, is_child)
         self._write(finished=False) if not is_child else self.save()
-        os.register_at_fork(after_in_child=lambda: self.begin(is_child=True))
-        self._listen_for_the_end()
+        in_forked_child(self._begin_after_fork)
 
-    def begin(self, is_child: bool) -> None:
+    def _begin(self, is_child: bool) -> None:
         self.is_child, self.is_written, self._saving = is_child, False, threading.RLock()
         self.path = self.first.with_stem(f"{self.first.stem}.pid{os.getpid()}") if is_child else self.first
-        self.exit_status: object = None
+
+    def _begin_after_fork(self) -> None:
+        self._begin(is_child=True)
+        self.endings.forget(is_child=True)
 
     def save(self) -> None:
-        with contextlib.suppress(FxlabError):  # a full disk must not fail the run; finish() reports it
+        with contextlib.suppress(
+            FxlabError, OSError
+        ):  # a full disk must not fail the run; finish() reports it
+            if self.is_child:
+                self.endings.mark_sigterm_in(_sigterm_marker(self.path))
             self._write(finished=False)
 
-    def finish(self, status: object = None) -> None:
-        self.exit_status = self.exit_status or status or getattr(sys, "last_value", None)
+    def finish(self) -> None:
         try:
             if self.is_written:  # a forked child that did nothing of note, such as a data loader's, has none
                 self._write(finished=True)
+                _sigterm_marker(self.path).unlink(missing_ok=True)
                 wording.say(f"the record is in {self.path}")
         except FxlabError as error:
             wording.say(str(error))
 
-    def _listen_for_the_end(self) -> None:
-        plain_exit, plain_signal = os._exit, signal.signal
-        bootstrap = BaseProcess._bootstrap  # type: ignore[attr-defined]
-
-        def exit_now(status: int) -> None:
-            try:
-                self.finish(status)
-            finally:
-                plain_exit(status)
-
-        def run_process(*args: Any, **kwargs: Any) -> object:
-            self.exit_status = bootstrap(*args, **kwargs)
-            return self.exit_status
-
-        def terminated(number: int, _: object) -> None:
-            if signal.getsignal(number) is terminated:  # else the job's own handler has merely called it
-                try:
-                    self.finish(-number)
-                finally:
-                    plain_signal(number, signal.SIG_DFL)
-                    signal.raise_signal(number)
-
-        def set_handler(signalnum: int, handler: Any) -> Any:
-            """A server that has shut down puts the default back, and then sends itself the signal again."""
-            is_default = signalnum == signal.SIGTERM and handler is signal.SIG_DFL
-            return plain_signal(signalnum, terminated if is_default else handler)
-
-        atexit.register(self.finish)
-        signal.signal = functools.wraps(plain_signal)(set_handler)
-        exit_now.__module__, exit_now.__qualname__ = "os", "_exit"  # so that it still pickles
-        os._exit, BaseProcess._bootstrap = exit_now, run_process  # type: ignore[attr-defined, assignment]
-        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            with contextlib.suppress(ValueError):  # only the main thread may
-                signal.signal(signal.SIGTERM, terminated)
-
     def _write(self, finished: bool) -> None:
         with self._saving:
             result = {"pid": os.getpid(), "torch": self.environment.get("torch"), **self.seen()}
+            children = self._settle_children() if finished and not self.is_child else {}
+            result["dead_children"] = list(self.endings.dead_children.values())
             outcomes = [self._outcome(result, finished)]
-            children = of_children(self.first, self.plan.run) if finished and not self.is_child else {}
+            if not finished:
+                result["if_stopped"] = dict(
+                    zip(("outcome", "detail"), self._outcome(result, True), strict=True)
+                )
             if children and result["torch"] is None:  # it only supervises, so their work is all there is
                 result["remedy"] = "guard" if self.plan.guarded else "none"
                 outcomes = [] if outcomes[0][1] == wording.NO_TORCH else outcomes
@@ -137,6 +125,17 @@ class Record:
             Results([result], environment=self.environment, header=header).save(self.path)
             self.is_written = True
 
+    def _settle_children(self) -> dict[str, Results]:
+        """A child that a signal ended could not finish its own record."""
+        children = of_children(self.first, self.plan.run)
+        for name, stored in children.items():
+            if "if_stopped" in stored[0] and not _is_alive(stored[0].pid):
+                if stored[0].outcome == "killed":
+                    self.endings.dead_children.setdefault(stored[0].pid, "a child process died on a signal")
+                stored.save(self.first.with_name(name))
+                _sigterm_marker(self.first.with_name(name)).unlink(missing_ok=True)
+        return children
+
     def _outcome(self, seen: dict[str, Any], finished: bool) -> tuple[str, str]:
         if crashes := [failure for failure in seen["failures"] if failure["raised"]]:
             return "crash", wording.headline(crashes[0])
@@ -144,14 +143,18 @@ class Record:
             return "wrong", wording.headline(silent[0])
         if not finished:
             return "killed", "the record ends here: the script was killed, or is still running"
-        if self.exit_status and self.exit_status not in STOPPED:
-            return "crash", f"the script exited with {self.exit_status!r}"
+        if self.endings.status and self.endings.status not in STOPPED:
+            return "crash", f"the script exited with {self.endings.status!r}"
+        if seen["dead_children"]:
+            return "killed", seen["dead_children"][0]
         if seen["failures"] or seen["over_recompile_limit"]:
             return "uncompiled", "some calls silently ran in eager mode"
         if seen["unreached"]:
             return "invalid", f"it started a Python that fxlab could not reach: {seen['unreached'][0]}"
+        if seen["unattached"]:
+            return "invalid", f"a detector could not attach to {seen['unattached'][0]}"
         if seen["torch"] is None:
             return "invalid", wording.NO_TORCH
         return "ok", "no thread was seen to fail" + ", until SIGTERM stopped it" * (
-            self.exit_status in STOPPED
+            self.endings.status in STOPPED
         )

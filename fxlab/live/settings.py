@@ -14,7 +14,7 @@ import torch
 
 from . import hooks
 from .holds import Holds
-from .watcher import Watcher
+from .watcher import Watcher, own_line
 
 SETTINGS = {  # the setter in torch._C: what it sets, and its getter there
     "_set_default_dtype": ("the default dtype", "get_default_dtype"),
@@ -34,6 +34,8 @@ class _Change:
 
     found: object
     made_by: _Change | None
+    thread: threading.Thread
+    line: str | None
     is_over: bool = False
 
 
@@ -42,25 +44,33 @@ class _Setting:
         self.name, self.read, self.watcher, self.holds = name, read, watcher, holds
         self.mine = threading.local()
         self.in_force: _Change | None = None
-        self.changed_by = threading.current_thread()
+        self.last_change: tuple[threading.Thread, str | None] = threading.current_thread(), None
 
     def write(self, original: Any, *args: Any, **kwargs: Any) -> None:
         me, before = threading.current_thread(), self.read()
         original(*args, **kwargs)
         after, change = self.read(), getattr(self.mine, "change", None)
+        overwritten = None  # the other thread, and its line, if this write undoes or revives its change
         if _is_write_back():
-            is_stale = self.changed_by is not me
+            overwritten = self.last_change if self.last_change[0] is not me else None
         elif change and after == change.found:
-            is_stale = bool(change.made_by and change.made_by.is_over)
-            change.is_over, self.in_force, self.mine.change = True, change.made_by, None
+            earlier = change.made_by
+            overwritten = (earlier.thread, earlier.line) if earlier and earlier.is_over else None
+            change.is_over, self.in_force, self.mine.change = True, earlier, None
         else:
-            is_stale, self.mine.change = False, change or _Change(before, self.in_force)
+            self.mine.change = change or _Change(before, self.in_force, me, own_line())
             self.in_force = self.mine.change if after != before else self.in_force
         if after != before:
-            other, self.changed_by = self.changed_by, me
-            if is_stale:
-                what = f"put {self.name} back to {after}, over another thread's change to {before}"
-                self.watcher.report("setting-left", what, other=other.name)
+            self.last_change = me, own_line()
+            if overwritten and overwritten[0] is not me:
+                what = (
+                    f"put {self.name} back to {after}, a value that another thread had set only for a while"
+                )
+                other: dict[str, Any] = {
+                    "other": self.watcher.name_of(overwritten[0]),
+                    "other_line": overwritten[1],
+                }
+                self.watcher.report("setting-left", what, **other)
             if self.holds:
                 self.holds.take_turn(f"sets {self.name}")
 

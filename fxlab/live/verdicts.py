@@ -6,30 +6,18 @@ from typing import Any
 
 from ..errors import FxlabError
 from ..results import Result, Results
+from .explanations import ADD_OWN_RNG, ADD_THE_GUARD, EXPLANATIONS
 
 Run = dict[str, Any]
 EXIT_STATUS = {"needs-guard": 1, "still-at-risk": 1, "nothing-found": 0, "no-overlap": 3, "fails-anyway": 3}
-ADD_THE_GUARD = (
-    "Add `import fxlab.guard; fxlab.guard.install()` before your threads start, in each process; "
-    "or start the job with `fxlab exec`."
-)
-# For what the guard does not fix.
-WAYS_ROUND = {
-    "checkpoint-mismatch": "Threads on one device share its generator, so a checkpoint cannot replay "
-    "dropout. Give each thread its own device or process, keep dropout out of checkpointed blocks, "
-    "or make the mask from a seed that is an argument of the block, as in "
-    "data/cases/checkpoint_dropout_way_round.py.",
-    "setting-left": "That setting is the whole process's. Set it once, before threads start, or put one lock "
-    "round every block that changes it (`sdpa_kernel`, `from_pretrained` with a dtype).",
-    "eager": "Raise `torch._dynamo.config.recompile_limit` in each thread, or compile with `dynamic=True`; "
-    'TORCH_LOGS="recompiles" lists the causes. If `suppress_errors` is on, turn it off to see the error.',
-    "reset": "Call `torch.compiler.reset()` only while no other thread runs compiled code.",
-    "hang": "Read the stacks for what the compile waits on. Finish imports before threads start, and do not "
-    "let a compile wait for another thread's compile.",
-    "failure": "Read the end of the guarded run's output. If the job cannot be run twice in a row, clear "
-    "what the first run leaves. Otherwise the guard may be at fault: please report it.",
+NEED_MORE = ("seed-clash", "checkpoint-mismatch", "setting-left", "eager", "reset")  # than the guard alone
+ANSWERS = {
+    "needs-guard": "Yes, and fxlab's guard fixes it.",
+    "still-at-risk": "Yes.",
+    "nothing-found": "No risk was found.",
+    "no-overlap": "The check could not tell.",
+    "fails-anyway": "The check could not tell.",
 }
-OTHERWISE = "The guard does not cover this. Put one lock round the lines named, or use processes."
 
 
 def summarise(processes: list[Result]) -> Run:
@@ -51,43 +39,68 @@ def summarise(processes: list[Result]) -> Run:
         "processes": sum(bool(process.torch) for process in processes),
         "guarded": any(p.torch for p in processes) and all(p.remedy == "guard" for p in processes if p.torch),
         "unreached": [command for process in processes for command in process.get("unreached", [])],
+        "unattached": sorted({name for process in processes for name in process.get("unattached", [])}),
         "failures": [named({"kind": "error", **f}, p) for p in processes for f in p.failures] + limits,
         "tracebacks": {name: text for p in processes for name, text in p.tracebacks.items()},
         "timeline": [named(event, process) for process in busy for event in process.timeline],
     }
 
 
-def judge(plain: Run, guarded: Run) -> dict[str, Any]:
-    findings = _findings("plain", plain, guarded) + _findings("guarded", guarded, plain)
-    left = [finding["kind"] for finding in findings if finding["run"] == "guarded"]
-    overlaps = f"{plain['overlaps']} of its {plain['spans']} compiles and traces"
-    if left:
-        verdict, detail = "still-at-risk", "Something goes wrong even under the guard."
-        advice = [WAYS_ROUND.get(kind, OTHERWISE) for kind in dict.fromkeys(left)]
-        advice += [ADD_THE_GUARD] * any(finding["kind"] not in left for finding in findings)
-    elif failure := guarded["failure"] or (not findings and plain["failure"]):
-        verdict, detail = "fails-anyway", f"The job fails, and no known race explains it: {failure}"
-        advice = ["Fix that, and check again. If it needs threads to fail, see the limits in docs/guard.md."]
-    elif findings:
-        verdict, detail = "needs-guard", "Something went wrong without the guard, and nothing did with it."
-        advice = [ADD_THE_GUARD]
-    elif unreached := plain["unreached"] + guarded["unreached"]:
-        verdict, detail = "no-overlap", f"A part of the job ran where fxlab could not see it: {unreached[0]}"
-        advice = ["Check that command by itself, or start it with the job's environment and no -E, -I or -S."]
-    elif plain["overlaps"]:
-        verdict, detail = "nothing-found", f"Another thread used torch beside {overlaps}; nothing went wrong."
-        advice = ["This covers only the code and inputs that ran. Check again when they, or torch, change."]
-    else:
-        verdict, detail = (
-            "no-overlap",
-            f"Another thread used torch beside {overlaps}, so this proves nothing.",
+def judge(runs: dict[str, Run]) -> dict[str, Any]:
+    """`runs` has the guarded run, and usually the plain one."""
+    guarded = runs["guarded"]
+    first = runs.get("plain", guarded)
+    found = {name: _findings(name, run, guarded if name == "plain" else first) for name, run in runs.items()}
+    findings = [each for name in runs for each in _distinct(name, found[name])]
+    others = {name: [f for f in run["failures"] if f not in found[name]] for name, run in runs.items()}
+    errors = [{**each, "is_unexplained": True} for name in runs for each in _distinct(name, others[name])]
+    verdict, detail, advice = _verdict(findings, first, guarded)
+    if errors and verdict != "fails-anyway":
+        detail += " Errors that no known thread bug explains also ended some of its threads or tasks."
+    return {"verdict": verdict, "detail": detail, "advice": advice, "findings": findings, "errors": errors}
+
+
+def _verdict(findings: list[dict[str, Any]], first: Run, guarded: Run) -> tuple[str, str, list[str]]:
+    kinds = {name: [f["kind"] for f in findings if f["run"] == name] for name in ("plain", "guarded")}
+    cured = [kind for kind in kinds["plain"] if kind not in kinds["guarded"]]
+    needs_own_rng = guarded.get("own_rng") and any(EXPLANATIONS[k].way_round == ADD_OWN_RNG for k in cured)
+    cure = [ADD_OWN_RNG if needs_own_rng else ADD_THE_GUARD] * bool(cured)
+    if kinds["guarded"]:
+        advice = list(dict.fromkeys([*(EXPLANATIONS[kind].way_round for kind in kinds["guarded"]), *cure]))
+        return "still-at-risk", "Something goes wrong even with fxlab's guard installed.", advice
+    if failure := guarded["failure"] or (not findings and first["failure"]):
+        advice = ["Fix that, and check again. If it fails only with threads, try processes, or one lock."]
+        return "fails-anyway", f"The job fails, and no known thread bug explains it: {failure}", advice
+    unseen = [
+        f"it started a Python that fxlab could not reach: {c}"
+        for c in first["unreached"] + guarded["unreached"]
+    ]
+    unseen += [
+        f"a detector could not attach to {name}" for name in first["unattached"] + guarded["unattached"]
+    ]
+    if findings:
+        if first["guarded"] and not needs_own_rng:
+            cure = ["The job has the guard by its end. Install it sooner: before any thread starts."]
+        detail = "A thread bug showed without fxlab's guard, and was not seen with it."
+        return "needs-guard", detail + "".join(f" But {gap}." for gap in unseen[:1]), cure
+    if unseen:
+        advice = ["Start each Python with the job's environment, and without -E, -I or -S."] * (
+            "reach" in unseen[0]
         )
-        advice = [
-            "Check a run in which a new shape arrives while other threads work. A server needs traffic."
-        ]
-    if verdict == "needs-guard" and plain["guarded"]:
-        advice = ["The job has the guard by its end. Install it sooner: before any thread starts."]
-    return {"verdict": verdict, "detail": detail, "advice": advice, "findings": findings}
+        advice = advice or ["This torch, or a library that patches it, differs from those that fxlab knows."]
+        return (
+            "no-overlap",
+            f"The check did not see all of the job: {'; '.join(dict.fromkeys(unseen))}.",
+            advice,
+        )
+    overlaps = f"Another thread used torch during {first['overlaps']} of the job's {first['spans']} compiles and traces"
+    if first["overlaps"]:
+        advice = ["This covers only the code and inputs that ran. Check again when they, or torch, change."]
+        return "nothing-found", f"{overlaps}, and no known thread bug showed.", advice
+    advice = [
+        "Check a run in which a new input shape arrives while other threads work. A server needs traffic."
+    ]
+    return "no-overlap", f"{overlaps}, so this proves nothing.", advice
 
 
 def _findings(name: str, run: Run, other: Run) -> list[dict[str, Any]]:
@@ -101,15 +114,15 @@ def _findings(name: str, run: Run, other: Run) -> list[dict[str, Any]]:
     ]
     threaded = run["overlaps"] or any(not e["thread"].startswith("MainThread") for e in run["timeline"])
     if not found and run["failure"] and not other["failure"] and run["spans"] and threaded:
-        found = [
-            {"kind": "failure", "thread": "The job", "what": f"failed in this run only: {run['failure']}"}
-        ]
+        return [{"kind": "failure", "thread": "the job", "what": f"failed: {run['failure']}"}]
+    return found
+
+
+def _distinct(name: str, failures: list[dict[str, Any]]) -> list[dict[str, Any]]:
     distinct: dict[object, dict[str, Any]] = {}
-    for failure in found:
-        first = distinct.setdefault(
-            (failure["what"], failure.get("line")), {"run": name, **failure, "times": 0}
-        )
-        first["times"] += 1
+    for failure in failures:
+        key = failure["what"], failure.get("line")
+        distinct.setdefault(key, {"run": name, **failure, "times": 0})["times"] += 1
     return list(distinct.values())
 
 
@@ -123,7 +136,7 @@ def as_check(stored: Results, children: list[Result]) -> Result:
     findings = [{"run": name, **failure, "times": 1} for failure in run["failures"]]
     kinds = dict.fromkeys(finding["kind"] for finding in findings)
     advice = [ADD_THE_GUARD] * bool(findings and name == "plain")
-    advice += [WAYS_ROUND[kind] for kind in kinds if kind in WAYS_ROUND]
+    advice += list(dict.fromkeys(EXPLANATIONS[kind].way_round for kind in kinds if kind in NEED_MORE))
     advice += ["A watch leaves overlaps to luck. For a verdict, run `fxlab check` on the job."]
     about = {"job": stored.command, "torch": stored[0].torch, "detail": stored[0].detail}
     return Result(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import re
@@ -16,10 +17,13 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+from ..guard.waits import in_forked_child
 from ..outcomes import summary
+from ..stacks import stack_of, top_frame
 from ..timeline import Timeline, fx_flag
 from ..tracebacks import signatures
 from . import wording
+from .endings import uncaught_error
 from .plan import BOOT, PLAN_VARIABLE, Plan
 from .record import Record
 
@@ -27,8 +31,9 @@ MAX_EVENTS = 5000
 MAX_FAILURES = 100  # of each kind
 RECENT_SECONDS = 0.5  # a holder may finish between the victim's error and our hearing of it
 SAVE_EVERY_SECONDS = 1.0
-HOUSEKEEPERS = ("InductorSubproc", "subproc_worker_timer", "fxlab-device-guard")
+HOUSEKEEPERS = ("InductorSubproc", "subproc_worker_timer")
 HEARD = "_fxlab_heard"
+task = threading.local()  # `submitted_at`, while this thread runs a pool's task
 
 
 @dataclass(eq=False)
@@ -38,8 +43,10 @@ class Span:
     within: str
     stack: traceback.StackSummary
     line: str | None
+    submitted_at: str | None
     ended: float | None = None
     beside: set[object] = field(default_factory=set)  # who else used torch meanwhile
+    others: list[dict[str, Any]] = field(default_factory=list)  # their names and lines
     held: bool = False
 
 
@@ -47,7 +54,8 @@ class Watcher:
     def __init__(self, plan: Plan, command: list[str], is_child: bool) -> None:
         self._begin()
         self.record = Record(plan, command, is_child, self._seen)
-        os.register_at_fork(after_in_child=self._begin)
+        in_forked_child(self._begin)
+        atexit.register(self._hear_uncaught_error)  # it runs before the record's own
         self._listen_for_children()
 
     def _begin(self) -> None:
@@ -70,6 +78,20 @@ class Watcher:
             self._names[thread] = thread.name + f" #{number}" * (number > 1)
         return self._names[thread]
 
+    def about_other(self, thread: threading.Thread) -> dict[str, Any]:
+        """The other party to a finding, and the line that it is on now."""
+        with top_frame(thread) as top:
+            stack = (
+                traceback.StackSummary.extract(traceback.walk_stack(top), lookup_lines=False) if top else []
+            )
+        return {"other": self.name_of(thread), "other_line": wording.users_line(stack[::-1])}
+
+    def _hear_uncaught_error(self) -> None:
+        if error := uncaught_error():
+            self.record.endings.status = error
+            if isinstance(error, Exception):
+                self.failed(error, ends_thread=True)
+
     def note(
         self, what: str, kind: str = "mark", thread: threading.Thread | None = None, **more: Any
     ) -> None:
@@ -86,7 +108,14 @@ class Watcher:
         mine = self.spans.setdefault(threading.get_ident(), [])
         within = f", during {mine[0].what}" if mine else ""
         stack = own_stack()
-        span = Span(threading.current_thread(), f"{kind} {subject}", within, stack, _line(stack[::-1]))
+        span = Span(
+            threading.current_thread(),
+            f"{kind} {subject}",
+            within,
+            stack,
+            _line(stack[::-1]),
+            _submitted_at(),
+        )
         mine.append(span)
         self.note(span.what, "begin", flag=kind == "trace" or fx_flag())
         self.save(now=len(mine) == 1 and kind == "compile")
@@ -113,7 +142,7 @@ class Watcher:
         known = self._known(error)
         if known and HEARD not in vars(error):
             by_flag = known in (signatures.FX_CHECK, signatures.FOREIGN_MODULE)
-            what = "raised the FX error" if known is signatures.FX_CHECK else f"raised {summary(error)}"
+            what = f"raised {summary(error)}"
             self.report("race-error", what, error, holder="trace" * by_flag, hazards=list(known.hazards))
 
     def _known(self, error: BaseException) -> signatures.Signature | None:
@@ -151,9 +180,11 @@ class Watcher:
             "thread": self.name_of(threading.current_thread()),
             "what": what,
             "line": _line(stack),
+            "submitted_at": _submitted_at(),
             "raised": error is not None,
             "culprit": span and self.name_of(span.thread),
             "culprit_line": span and span.line,
+            "culprit_submitted_at": span and span.submitted_at,
             "culprit_was_in": span and span.what + span.within,
             "culprit_stack": span and "".join(span.stack.format()[::-1]),
             "certain": bool(span and holder),
@@ -164,7 +195,11 @@ class Watcher:
             return
         self.note(what, "error", ends_thread=False)  # its spans end by themselves
         if len(alike) < MAX_FAILURES:
-            text = {"traceback": "".join(traceback.format_exception(error))} if error is not None else {}
+            text = (
+                {"traceback": "".join(traceback.format_exception(error)), "error": summary(error)}
+                if error
+                else {}
+            )
             self.failures.append({**failure, **text})
             wording.say(wording.failure(failure, span.stack[::-1] if span else [], [*self.timeline.events]))
             if len(alike) + 1 == MAX_FAILURES:
@@ -186,15 +221,15 @@ class Watcher:
 
     def _seen(self) -> dict[str, Any]:
         failures = [dict(failure) for failure in self.failures]
-        lock = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
         return {
-            "remedy": "guard" if type(lock).__name__ == "TurnLock" else "none",  # whoever installed it
+            "remedy": "guard" if is_guarded() else "none",
             "seconds": self.timeline.now(),
             **{name: self.counts[name] for name in ("spans", "overlaps", "dead_threads")},
             "tracebacks": {f["thread"]: f.pop("traceback") for f in failures if "traceback" in f},
             "failures": failures,
             "over_recompile_limit": list(self.over_limit),
             "unreached": list(self.unreached),
+            "unattached": list(getattr(sys.modules.get(f"{__package__}.hooks"), "unattached", ())),
             "timeline": list(self.timeline.events),
         }
 
@@ -215,16 +250,31 @@ class Watcher:
         subprocess.Popen._execute_child = start_child  # type: ignore[attr-defined]
 
 
-def other_threads() -> list[threading.Thread]:
-    """The job's own. A compile starts housekeepers too, which never use torch."""
-    me = threading.current_thread()
+def is_guarded() -> bool:
+    """Whoever installed the guard, and from whichever copy of its folder."""
+    lock = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
+    return type(lock).__name__ == "TurnLock"
+
+
+def other_threads(working: bool = False) -> list[threading.Thread]:
+    """The job's own, without the helpers that torch and tqdm start. `working` leaves out those in a join()."""
     return [
         thread
         for thread in threading.enumerate()
-        if thread is not me
+        if thread is not threading.current_thread()
         and thread.name not in HOUSEKEEPERS
         and not type(thread).__module__.startswith("tqdm")
+        and not isinstance(thread, threading._DummyThread)  # autograd's device threads
+        and not (working and any(code.co_qualname == "Thread.join" for code in stack_of(thread)[:2]))
     ]
+
+
+def own_line() -> str | None:
+    return _line(own_stack()[::-1])
+
+
+def _submitted_at() -> str | None:
+    return getattr(task, "submitted_at", None)
 
 
 def own_stack() -> traceback.StackSummary:
@@ -234,16 +284,20 @@ def own_stack() -> traceback.StackSummary:
 
 
 def _line(stack: list[traceback.FrameSummary]) -> str | None:
-    """A pool that is handed a compiled function runs no line of the user's, so name that function's."""
+    """A pool that is handed a compiled function runs no line of the user's, so name where that was done."""
     callers = traceback.walk_stack(sys._getframe())
     compiled = (frame.f_locals.get("fn") for frame, _ in callers if frame.f_code.co_name == "compile_wrapper")
     codes = (getattr(getattr(function, "forward", function), "__code__", None) for function in compiled)
-    return wording.users_line(stack) or wording.users_line(
-        [
-            traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)
-            for code in codes
-            if code
-        ]
+    return (
+        wording.users_line(stack)
+        or _submitted_at()
+        or wording.users_line(
+            [
+                traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)
+                for code in codes
+                if code
+            ]
+        )
     )
 
 

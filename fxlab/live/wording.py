@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from traceback import FrameSummary
 from typing import Any
 
+from .explanations import EXPLANATIONS, GET_FXLAB, METHOD, Explanation
+
 EVENTS_SHOWN = 16
 TORCH = f"{os.sep}torch{os.sep}"
 NO_TORCH = "torch was never imported here, so nothing was guarded or watched"
@@ -49,9 +51,7 @@ def headline(failure: dict[str, Any], alone: bool = False) -> str:
         return f"{happened}."
     if culprit is None:
         return f"{happened}. No other thread was compiling or tracing at the time."
-    if failure["certain"]:
-        return f"{happened}. The culprit is {culprit}, which held the flag in: {activity}."
-    return f"{happened}. {culprit} held torch's shared state at the time, in: {activity}."
+    return f"{happened}. At that moment {culprit} was in: {activity}."
 
 
 def failure(found: dict[str, Any], stack: Sequence[FrameSummary], events: list[dict[str, Any]]) -> str:
@@ -76,19 +76,36 @@ def failure(found: dict[str, Any], stack: Sequence[FrameSummary], events: list[d
 def finding(found: dict[str, Any]) -> tuple[str, list[str]]:
     """What happened, and where each thread was."""
     times = f" ({found['times']} times)" * (found["times"] > 1)
-    places = ((found["thread"], found.get("line")), (found.get("culprit"), found.get("culprit_line")))
-    return headline(found) + times, [f"{thread} was at {line}" for thread, line in places if line]
+    places = []
+    for name, prefix in (("thread", ""), ("culprit", "culprit_"), ("other", "other_")):
+        line, submitted = found.get(f"{prefix}line"), found.get(f"{prefix}submitted_at")
+        places += [f"{found[name]} was at {line}"] if line and line != submitted else []
+        places += [f"{found[name]} was running a task submitted at {submitted}"] if submitted else []
+    return headline(found, alone=found.get("is_unexplained", False)) + times, places
+
+
+def by_kind(result: dict[str, Any]) -> Iterator[tuple[Explanation, list[dict[str, Any]]]]:
+    """A check's findings, and then the job's other errors, each kind with its explanation."""
+    everything = [*result["findings"], *result.get("errors", [])]
+    for kind in dict.fromkeys(found["kind"] for found in everything):
+        yield EXPLANATIONS[kind], [found for found in everything if found["kind"] == kind]
+
+
+def steps(result: dict[str, Any]) -> list[str]:
+    return [GET_FXLAB] * any("fxlab.guard" in step for step in result["advice"]) + result["advice"]
 
 
 def checked(result: dict[str, Any]) -> str:
     lines = [f"{result['verdict']}: {result['detail']}"]
-    for found in result["findings"]:
-        what, places = finding(found)
-        lines += ["", f"[{found['run']}] {what}", *(f"    {place}" for place in places)]
+    for explanation, found_together in by_kind(result):
+        lines += ["", f"{explanation.title}. {explanation.cost}"]
+        for found in found_together:
+            what, places = finding(found)
+            lines += [f"  In the {found['run']} run, {what}", *(f"    {place}" for place in places)]
     for name, run in result["runs"].items():
         if stacks := run["tracebacks"].get("every thread"):
             lines += ["", f"Every thread's stack, in the {name} run:", stacks]
-    if result["verdict"] == "fails-anyway":
-        failed = next(run for run in reversed(result["runs"].values()) if run["failure"])
-        lines += ["", "The end of its output:", *failed["printed"].splitlines()[-15:]]
-    return "\n".join([*lines, "", *(f"Next: {step}" for step in result["advice"])])
+    for name, run in [pair for pair in result["runs"].items() if pair[1]["failure"]][-1:]:
+        output = [line for line in run["printed"].splitlines() if not line.startswith("fxlab watch:")]
+        lines += ["", f"The {name} run failed. The end of its output:", *output[-15:]]
+    return "\n".join([*lines, "", *(f"Next: {step}" for step in steps(result)), "", METHOD])

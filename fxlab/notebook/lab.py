@@ -22,7 +22,7 @@ from ..experiment.experiments import Experiments
 from ..experiment.recordings import gpu_recording, recording
 from ..paths import shipped
 from ..results import RESULTS_VARIABLE, Result, Results
-from ..showing import without_math
+from ..showing import with_code, without_math
 from . import parameters
 from .progress import Progress
 
@@ -225,6 +225,5 @@ def _cell(value: object) -> str:
 
 def note(text: str, ok: bool | None = None) -> None:
     mark = {True: "&#10003; ", False: "&#9888; ", None: ""}[ok]
-    parts = html.escape(text).split("`")
-    body = "".join(f"<code>{part}</code>" if index % 2 else part for index, part in enumerate(parts))
-    display(HTML(f'<p class="fxlab-note" style="margin:.2em 0;font-size:.92em">{mark}{body}</p>'))
+    classes = "fxlab-note tex2jax_ignore mathjax_ignore"
+    display(HTML(f'<p class="{classes}" style="margin:.2em 0;font-size:.92em">{mark}{with_code(text)}</p>'))

@@ -15,7 +15,10 @@ LINE_INCHES, LANE_INCHES, MARGIN_INCHES, CHARACTERS_PER_INCH = 0.155, 0.24, 1.0,
 
 @responsive
 def timeline(result: Result | Results, title: str | None = None) -> Plot:
-    """Events are evenly spaced, since a race is about order. A long record is cut round its first error."""
+    """Draw what each thread of one `result` did, under a `title`: timeline(fxlab.run("compile-vs-call")).
+
+    Events are evenly spaced, since a race is about order. A long record is cut round its first error.
+    """
     one = result[0] if isinstance(result, Results) and result else result
     if not isinstance(one, dict) or not one.get("timeline"):
         raise FxlabError("this result has no timeline to draw")
@@ -39,8 +42,8 @@ def timeline(result: Result | Results, title: str | None = None) -> Plot:
     tops = [0.0, *itertools.accumulate(len(label) + 0.5 for label in labels)]
     plot = new_plot(
         title or f"{one['outcome']}: {one['detail']}",
-        f"A line for each thread; time runs down. Orange: in a trace, or parked. Grey row: that thread saw "
-        f"the FX flag set.\n{source}.",
+        f"A line for each thread; time runs down. Blue: in a call or a compile. Orange: in a trace, or paused. "
+        f"Grey row: that thread saw FX's tracing flag set.\n{source}.",
         " ".join(f"{e['thread']}: {e['what'][:60]}." for e in events if e["kind"] != "end"),
         width,
         0.4 + LINE_INCHES * tops[-1],

@@ -9,9 +9,11 @@ import html
 import io
 import os
 import textwrap
+import warnings
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
+import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -55,17 +57,26 @@ class Plot(Figure):
     for_a_phone: Callable[[], Plot] | None = None
 
     def _repr_html_(self) -> str:
+        return self.as_html(with_narrow=RESULTS_VARIABLE in os.environ)  # only a report's pages go to phones
+
+    def as_html(self, with_narrow: bool) -> str:
         size = f'width="{round(self.get_figwidth() * 96)}" style="max-width:100%;height:auto"'
         image = f'<img src="{self._as_url(130)}" alt="{html.escape(self.alt)}" {size}>'
-        if not (self.for_a_phone and RESULTS_VARIABLE in os.environ):  # only a report's pages go to phones
+        if not (self.for_a_phone and with_narrow):
             return image
         narrow = f'srcset="{self.for_a_phone()._as_url(200)}" width="{round(NARROW_INCHES * 110)}"'
         return f'<picture><source media="(max-width: 860px)" {narrow}>{image}</picture>'
 
     def _as_url(self, dpi: int) -> str:
-        png = io.BytesIO()
-        self.savefig(png, format="png", dpi=dpi, metadata={"Software": None})
-        return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+        image, kind = io.BytesIO(), "png"
+        with warnings.catch_warnings(record=True) as caught, matplotlib.rc_context({"svg.fonttype": "none"}):
+            warnings.simplefilter("always")
+            self.savefig(image, format="png", dpi=dpi, metadata={"Software": None})
+            # Matplotlib's font lacks many scripts, such as Chinese. In an SVG, the browser draws the text.
+            if any("missing from" in str(warning.message) for warning in caught):
+                image, kind = io.BytesIO(), "svg+xml"
+                self.savefig(image, format="svg")
+        return f"data:image/{kind};base64,{base64.b64encode(image.getvalue()).decode()}"
 
 
 def responsive(draw: Callable[Arguments, Plot]) -> Callable[Arguments, Plot]:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
-from ..guard.import_hook import after_import
+from ..guard.import_hook import AfterImport
 from ..outcomes import Unavailable
 
 NAME = "torch.fx._symbolic_trace"
@@ -19,7 +19,7 @@ def once_loaded(change: Callable[[ModuleType], None]) -> None:
             raise Unavailable(f"this torch has no global {FLAG} to replace")
         change(sys.modules[NAME])
 
-    after_import(NAME, change_if_shared)
+    change_if_shared() if NAME in sys.modules else AfterImport(NAME, change_if_shared)
 
 
 def swap(stand_in: ModuleType, rebind_parent: bool) -> None:

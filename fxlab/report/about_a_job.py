@@ -1,4 +1,4 @@
-"""`fxlab check -o DIR`: the check's notebook as one HTML file."""
+"""`fxlab check -o DIR`: a check's result as one HTML page, for someone who was not there."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import os
 import tempfile
 from pathlib import Path
 
+from markupsafe import Markup
+
 from ..errors import FxlabError, file_errors
+from ..live import explanations, verdicts, wording
+from ..notebook import checked
 from ..paths import write_atomically
 from ..privacy import scrub
-from ..results import RESULTS_VARIABLE, Results
-from ..showing import say
-from .execute import execute
-from .jupyter import find_notebooks, use_own_kernel
+from ..results import Results
 from .pages import GENERATOR, templates
 
 MARKS = {"check.html": GENERATOR, "check.json": '"kind": "check"'}
@@ -29,18 +30,27 @@ def require_room(folder: Path) -> None:
                 )
 
 
-def write(results: Results, folder: Path) -> None:
-    require_room(folder)
-    shared = Results(
-        scrub([*results], True), environment=results.environment, header=scrub(results.header, True)
+def write(results: Results, folder: str | os.PathLike[str]) -> Path:
+    """Write check.html and check.json for the check `results` into `folder`, and return the page's path."""
+    require_room(folder := Path(folder).expanduser())
+    header = scrub({**results.header, "kind": "check"}, True)
+    shared = Results(scrub([*results], True), environment=results.environment, header=header, recorded=True)
+    shared.save(folder / "check.json")
+    text = (
+        templates()
+        .get_template("job.html")
+        .render(
+            result=shared[0],
+            answer=verdicts.ANSWERS.get(
+                shared[0].verdict, "This run was only watched, so it has no verdict."
+            ),
+            method=explanations.METHOD,
+            findings=Markup(checked.findings_as_html(shared[0])),
+            steps=wording.steps(shared[0]),
+            timelines=[Markup(plot.as_html(with_narrow=True)) for plot in checked.timeline_plots(shared)],
+            provenance=shared.provenance,
+            command=shared.command,
+        )
     )
-    shared.save(record := (folder / "check.json").absolute())
-    use_own_kernel()
-    with tempfile.TemporaryDirectory(prefix="fxlab-page-") as scratch:
-        os.environ[RESULTS_VARIABLE] = scratch
-        page = execute(find_notebooks(["10"])[0], {"record": str(record)}, Path(scratch), progress_bar=False)
-    if page.error:
-        raise FxlabError(f"the check is in {record}, but its page failed: {page.error}")
-    text = templates().get_template("job.html").render(page=page, result=shared[0], command=shared.command)
     write_atomically(folder / "check.html", text)
-    say(f"open {folder / 'check.html'}")
+    return folder / "check.html"

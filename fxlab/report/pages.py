@@ -15,11 +15,12 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
 from .. import plots, source
+from ..experiment.recordings import recording
 from ..intervals import speed_ratio
-from ..notebook.slow import recording
 from ..plots.cold_start import tokens_done
 from ..remedies import REMEDIES, module_name
 from ..results import Results, load
+from ..showing import with_code
 from .execute import Executed
 
 GENERATOR = '<meta name="generator" content="fxlab">'
@@ -61,7 +62,9 @@ def render(
 
 def templates() -> jinja2.Environment:
     made = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True)
-    made.filters.update(markdown=_markdown, python=_python, output=_output)
+    made.filters.update(
+        markdown=_markdown, python=_python, output=_output, ticks=lambda text: Markup(with_code(text))
+    )
     made.globals.update(
         generator=Markup(GENERATOR), highlighting=Markup(HtmlFormatter().get_style_defs(".highlight"))
     )

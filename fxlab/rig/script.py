@@ -42,9 +42,10 @@ def perform(remedy: str | bytes, path: str | None, text: str | None, options: di
     os._exit(status if isinstance(status, int) else 1)
 
 
-def become_fxlab(command: list[str], variables: dict[str, str | None]) -> NoReturn:
+def become_fxlab(command: list[str], variables: dict[str, str | None], folder: str) -> NoReturn:
     """A user's job needs an interpreter of its own, in which it is the one to import torch."""
     environment = {**os.environ, **{name: value for name, value in variables.items() if value}}
+    os.chdir(folder)
     os.execve(sys.executable, [sys.executable, "-m", "fxlab", *command], environment)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 _NOISE = re.compile(
     r"(?:\x1b|\\u001b|\\x1b|#033)\[[0-?]*[ -/]*[@-~]"  # colours and cursor moves, also as loggers escape them
     r"|\x1b\][^\x07\x1b]{0,2000}(?:\x07|\x1b\\)"  # titles and links
+    r"| ?\[repeated \d{1,9}x across cluster\](?: \(Ray deduplicates.{0,400})?"
     r"|[\x00-\x08\x0b-\x1f\x7f\ufeff\u200b]"
 )
 _PROGRESS_BAR = re.compile(r" {0,2}\d{1,3}%\|[^|]{0,300}\|[^\]]{0,300}\]")

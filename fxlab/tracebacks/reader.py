@@ -1,6 +1,7 @@
 """Read logs from end to end, within fixed limits."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -11,10 +12,13 @@ from .judge import Finding, Judge
 from .lines import clean
 from .pytest_layout import Line, Reports
 from .render import Triage
+from .signatures import signature_of
 from .stream import MAX_LINE_BYTES, LogStream, UnreadableLog
 
 # For each verdict, so that a flood of one error cannot hide a race that comes after it.
 MAX_FINDINGS_PER_VERDICT = 2500
+NEARBY_LINES = 300
+_WRAPS_ANOTHER = re.compile(r": Caught [\w.]+ in (?:replica|DataLoader|pin memory)|\(\d+ sub-exceptions?\)$")
 
 
 class BadArgument(FxlabError, TypeError):
@@ -22,7 +26,10 @@ class BadArgument(FxlabError, TypeError):
 
 
 def triage(*logs: str | os.PathLike[str]) -> Triage:
-    """Say of each failure in the logs whether it is one of torch's thread bugs. "-" is standard input."""
+    """Say of each failure in the files `logs` whether it is one of torch's thread bugs. "-" is standard input.
+
+    Example: [finding.verdict for finding in fxlab.triage("train.log")]
+    """
     if not logs:
         raise BadArgument('triage() needs at least one log: a path, or "-" for standard input')
     for log in logs:
@@ -33,7 +40,9 @@ def triage(*logs: str | os.PathLike[str]) -> Triage:
         kept: list[Finding] = []
         counts: Counter[str] = Counter()
         for finding in _findings(file, result):
-            if kept and _is_warning_of(kept[-1], finding):
+            if kept and _only_repeats(finding, kept[-1]):
+                continue
+            if kept and (_announces(kept[-1], finding) or _only_repeats(kept[-1], finding)):
                 counts[kept.pop().verdict] -= 1
             counts[finding.verdict] += 1
             if counts[finding.verdict] <= MAX_FINDINGS_PER_VERDICT:
@@ -47,13 +56,19 @@ def triage(*logs: str | os.PathLike[str]) -> Triage:
     return result
 
 
-def _is_warning_of(earlier: Finding, later: Finding) -> bool:
-    """Dynamo warns of the recompile limit, then raises if `fullgraph=True`: that is one failure."""
-    return (
-        earlier.error.startswith("hit config.")
-        and not later.error.startswith("hit config.")
-        and later.hazards == earlier.hazards
-    )
+def _announces(earlier: Finding, later: Finding) -> bool:
+    """Dynamo warns of the recompile limit before it raises. A wrapping error comes before its original."""
+    if earlier.error.startswith("hit config."):
+        return not later.error.startswith("hit config.") and later.hazards == earlier.hazards
+    return bool(_WRAPS_ANOTHER.search(earlier.error)) and later.line - earlier.line < NEARBY_LINES
+
+
+def _only_repeats(logged: Finding, raised: Finding) -> bool:
+    """A logger's line, with no frames, that has the message of the traceback beside it."""
+    is_bare = logged.verdict == "inconclusive" and len(logged.evidence) == 1 < len(raised.evidence)
+    is_same = signature_of(logged.error) is signature_of(raised.error) is not None
+    is_warning = logged.error.startswith("hit config.")
+    return is_bare and is_same and not is_warning and abs(logged.line - raised.line) < NEARBY_LINES
 
 
 def _findings(file: str, result: Triage) -> Iterator[Finding]:

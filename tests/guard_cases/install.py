@@ -302,7 +302,7 @@ def case_the_diff_names_every_change():
     before = everything()
     assert guard.diff() == ""
     guard.install()
-    text, after = guard.diff(), everything()
+    text = guard.diff()
     headers = re.findall(r"(?m)^--- (\S+)$", text)
     for name in differences(before):
         if type(code := before.get(name)) is type(a_compile.__code__):

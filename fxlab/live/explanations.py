@@ -1,0 +1,98 @@
+"""What each finding of `fxlab check` means, and what to do about it, for a reader who has never seen fxlab."""
+
+from typing import NamedTuple
+
+GET_FXLAB = (
+    "Get a copy of the fxlab repository, and in it run `pip install --no-deps .` with the job's Python."
+)
+ADD_THE_GUARD = (
+    "Add `import fxlab.guard; fxlab.guard.install()` before your threads start, in each process. "
+    "Or leave the code as it is, and put `fxlab exec` in front of the job's command."
+)
+ADD_OWN_RNG = (
+    "Give each thread its own random generator: call `fxlab.guard.install(own_rng=True)` before your threads "
+    "start, or put `fxlab exec --own-rng` in front of the job's command. On GPUs, each thread also needs a "
+    "GPU of its own."
+)
+METHOD = (
+    "fxlab's guard is a set of patches that keep what `torch.compile` does on one thread away from the others. "
+    "The check runs the job without it (the plain run) and with it (the guarded run). In each, it pauses every "
+    "compile for up to 3 seconds, so that other threads meet the compile every time, and not just by bad luck. "
+    "It covers only the code and the inputs that ran."
+)
+
+
+class Explanation(NamedTuple):
+    title: str
+    cost: str
+    way_round: str = "The guard does not cover this. Put one lock round the lines named, or use processes."
+
+
+EXPLANATIONS = {
+    "race-error": Explanation(
+        "One thread's compile made another thread fail",
+        "While torch compiles or traces a model, it changes state that all threads share. Work that another "
+        "thread does meanwhile can raise, so that request or training step is lost.",
+    ),
+    "draws-rewound": Explanation(
+        "Random numbers are repeated",
+        "A compile put the random generator back to an earlier state. Another thread then gets the same "
+        "shuffles, samples or dropout masks twice, and nothing is logged.",
+    ),
+    "seed-clash": Explanation(
+        "Threads reseed each other",
+        "All threads share one random generator, so a seed in one changes the numbers of the others. Their "
+        "results cannot be reproduced, and they may draw the same numbers twice.",
+        ADD_OWN_RNG,
+    ),
+    "checkpoint-mismatch": Explanation(
+        "The gradients are wrong",
+        "Activation checkpointing runs a block again in the backward pass, and must get the same values. It "
+        "did not. Usually another thread has drawn random numbers in between, so dropout used another mask.",
+        ADD_OWN_RNG,
+    ),
+    "is-compiling": Explanation(
+        "A thread took a branch that is meant for the compiler",
+        "`torch.compiler.is_compiling()` was true because another thread was compiling. Code that asks it "
+        "then skips or changes work, so results can differ with no error.",
+    ),
+    "setting-left": Explanation(
+        "A process-wide setting was left at the wrong value",
+        "All later work in the process uses that value, which can change its precision, results or speed.",
+        "Set that setting once, before threads start. Or put one lock round every block that changes it, such "
+        "as `sdpa_kernel`, or `from_pretrained` with a dtype.",
+    ),
+    "eager": Explanation(
+        "Compiled code silently ran uncompiled",
+        "The results are right, but those calls lose the speed of `torch.compile`.",
+        "Raise `torch._dynamo.config.recompile_limit` in each thread, or compile with `dynamic=True`; "
+        'TORCH_LOGS="recompiles" lists the causes. If `suppress_errors` is on, turn it off to see the error.',
+    ),
+    "device-guard": Explanation(
+        "On a machine with no GPU, the process can crash",
+        "This is a CUDA build of torch on a machine with no GPU. There, a compile can end in a segmentation "
+        "fault once the first thread that compiled has exited. A machine with a GPU does not have this fault, "
+        "so the check kept the job alive to see the rest.",
+    ),
+    "reset": Explanation(
+        "Compiled code was freed while it was running",
+        "The process can crash.",
+        "Call `torch.compiler.reset()` only while no other thread runs compiled code.",
+    ),
+    "hang": Explanation(
+        "The job hung",
+        "It made no progress, and had to be stopped.",
+        "Read the stacks for what the compile waits on. Finish imports before threads start, and do not let a "
+        "compile wait for another thread's compile.",
+    ),
+    "failure": Explanation(
+        "The job failed in only one of the two runs",
+        "The cause is not one that fxlab knows. The end of the job's output may show it.",
+        "Read the end of the guarded run's output. If the job cannot be run twice in a row, clear what the "
+        "first run leaves. Otherwise the guard may be at fault: please report it.",
+    ),
+    "error": Explanation(
+        "An error ended a thread or a task",
+        "That work was lost. The error is not one of the thread bugs that fxlab knows.",
+    ),
+}
