@@ -127,7 +127,7 @@ class Results(list[Result]):
         return f'{head[:-1]}, "results": [\n{rows}\n]}}\n'
 
     def to_csv(self) -> str:
-        """Return the results' plain values as CSV. A result that holds a table of `rows` gives one line each."""
+        """Return the plain values as CSV. A result that holds a table of `rows` gives a line for each."""
         rows = [{**result.scalars(), **row} for result in self for row in result.get("rows") or [{}]]
         text = io.StringIO()
         writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))

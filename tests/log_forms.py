@@ -10,6 +10,11 @@ LOGS = Path(__file__).parent.parent / "data" / "logs"
 # The verdict of each failure in a sample, and a hazard that each must name.
 EXPECTED = {
     "block_mask_beside_compile": (["thread-bug"], "mask-vs-compile"),
+    "checkpoint_picks_other_graph": (["inconclusive"], None),
+    "dataparallel_triton": (["thread-bug"], "triton-autotuner"),
+    "rich_handler_padded": (["thread-bug"], "compile-vs-call"),
+    "triton_allocator_unseen": (["not-a-race"], None),
+    "worker_outlives_main": (["not-a-race"], None),
     "compile_after_thread_exit": (["thread-bug"] * 2, "device-guard"),
     "compile_during_import": (["inconclusive"], None),
     "fullgraph_warm_calls": (["thread-bug"] * 2, "fullgraph-count"),
@@ -76,6 +81,7 @@ TEXT_FORMS = {
     "grep -rn": each_line(lambda n, line: f"logs/run 1.log:{n}:{line}"),
     "cat -n": each_line(lambda n, line: f"{n:6}\t{line}"),
     "ray": each_line(lambda n, line: f"\x1b[36m(Trainer pid=4242, ip=10.0.0.1)\x1b[0m {line}"),
+    "ray, repeated": each_line(lambda n, line: f"(Trainer pid=42) {line} [repeated 2x across cluster]"),
     "quoted": each_line(lambda n, line: f"> {line}"),
     "indented": each_line(lambda n, line: f"    {line}"),
     "unindented": each_line(lambda n, line: line.strip()),

@@ -1,7 +1,12 @@
+import html
 import json
+import re
+import resource
+import sys
 
+import psutil
 import pytest
-from conftest import ROOT, SLOW, fxlab
+from conftest import ROOT, fxlab, tiered
 from jobs import AT_RISK, CORRECT, HEAD
 
 from fxlab import FxlabError, ledger, load
@@ -9,6 +14,7 @@ from fxlab.experiment.checks import check, open_record
 from fxlab.experiment.scripts import cases
 
 EXAMPLES = ROOT / "data" / "examples"
+FIELD = ROOT / "tests" / "jobs_from_the_field"
 OPEN = sorted({entry["script"] for entry in ledger.entries() if entry["state"] == "open"})
 KNOWN = {"sdpa_kernel_left_behind": "setting-left", "compile_during_import": "hang"}
 
@@ -41,7 +47,7 @@ def test_dropout_trainers_are_still_at_risk():
     assert "dropout_trainers.py:15: checkpoint(" in result.findings[-1]["line"]
 
 
-@pytest.mark.parametrize("name", CORRECT if SLOW else list(CORRECT)[1::3])
+@pytest.mark.parametrize("name", tiered(CORRECT, default=list(CORRECT)[1::3]))
 def test_a_correct_job_raises_no_alarm(script, name):
     result = checked(script(HEAD + CORRECT[name][1]))
     assert (result.verdict, result.findings) == (CORRECT[name][0], []), result.detail
@@ -54,7 +60,7 @@ def test_a_job_that_exits_0_is_found_out(script, name):
     assert (result.verdict, kinds(result, "plain")) == (verdict, {kind}), result.findings
 
 
-@pytest.mark.parametrize("name", OPEN if SLOW else ["sdpa_kernel_left_behind"])
+@pytest.mark.parametrize("name", tiered(OPEN, default=["sdpa_kernel_left_behind"]))
 def test_what_fails_guarded_never_gets_nothing_found(name):
     result = checked(cases()[name])
     assert result.verdict != "nothing-found"
@@ -78,7 +84,7 @@ def test_bad_requests_are_refused_before_the_job_runs(script, tmp_path):
         (["--seconds", "0", path], "above 0"),
         (["-o", tmp_path, path], "not written by fxlab"),
         (["--python", "absent", path], "not an executable"),
-        (["pytest"], "-m pytest"),
+        (["no-such-launcher"], "no such command"),
         ([], "needs a script"),
     ):
         done = fxlab("check", *words)
@@ -86,3 +92,125 @@ def test_bad_requests_are_refused_before_the_job_runs(script, tmp_path):
     assert not (tmp_path / "ran").exists()
     with pytest.raises(FxlabError, match="not a check or a watch record"):
         open_record(ROOT / "data" / "results" / "versions.json")
+
+
+def test_trials_that_reseed_each_other_are_at_risk_until_they_have_own_rng():
+    result = checked(FIELD / "seeded_trials.py", guarded_only=True)
+    assert (result.verdict, kinds(result, "guarded")) == ("still-at-risk", {"seed-clash"})
+    assert "seeded_trials.py:15: torch.manual_seed(0)" in result.findings[0]["line"]
+    assert "own_rng=True" in result.advice[0]
+    done = fxlab("check", "--guarded-only", "--own-rng", FIELD / "seeded_trials.py")
+    assert (done.returncode, "plain run has begun" in done.stderr) == (0, False), done.stdout
+
+
+@pytest.mark.parametrize(("where", "found"), [("before", set()), ("inside", {"seed-clash"})])
+def test_a_seed_clash_needs_no_compile_and_one_seed_is_none(script, where, found):
+    seeds = {"before": "torch.manual_seed(0); seed = int", "inside": "seed = lambda: torch.manual_seed(0)"}
+    job = script(f"{HEAD}{seeds[where]}\nbeside(lambda: torch.rand(1), seed)")
+    assert kinds(checked(job, guarded_only=True), "guarded") == found
+
+
+def test_a_thread_that_is_told_that_it_compiles(each_torch):
+    result = checked(FIELD / "asks_is_compiling.py", python=each_torch.python)
+    leaks = each_torch.environment["torch"] < "2.16"
+    assert result.verdict == ("needs-guard" if leaks else "nothing-found")
+    assert kinds(result, "plain") == ({"is-compiling"} if leaks else set())
+
+
+def test_errors_that_a_pool_swallows_are_shown_with_their_line():
+    done = fxlab("check", "--guarded-only", "pool_swallows_errors.py", cwd=FIELD)
+    assert "pool_swallows_errors.py:16: return model(x) @" in done.stdout
+    assert "nothing went wrong" not in done.stdout and "Errors that no known" in done.stdout
+    assert re.search(r"whole output is in \S+guarded.log", done.stderr)
+
+
+def test_a_pools_task_is_named_by_the_line_that_submitted_it():
+    result = checked(FIELD / "stock_module_in_pool.py")
+    lines = [result.findings[0][key].rpartition(".py:")[2][:2] for key in ("line", "culprit_line")]
+    assert (result.verdict, lines) == ("needs-guard", ["14", "11"])
+
+
+@pytest.mark.parametrize(
+    "name", tiered(["sh", "torchrun", "pytest"], default=["sh"], marker=pytest.mark.extended)
+)
+def test_a_command_is_checked_by_its_own_name(script, tmp_path, name):
+    text = HEAD + AT_RISK["a loader that draws"][2]
+    script(text, "job.py"), script(f"def test_job():\n    exec({text!r}, {{}})", "test_job.py")
+    script(f"set -e\n{sys.executable} job.py\n", "run.sh")
+    one_machine = [
+        "--nnodes=1",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    command = {"sh": ["run.sh"], "torchrun": ["torchrun", *one_machine, "job.py"], "pytest": ["pytest", "-q"]}
+    result = check(command[name], folder=tmp_path)[0]
+    assert (result.verdict, kinds(result, "plain")) == ("needs-guard", {"draws-rewound"}), result.detail
+
+
+def test_check_works_on_each_release(each_torch, script):
+    result = checked(script(HEAD + AT_RISK["a caught error"][2]), python=each_torch.python)
+    assert (result.verdict, "race-error" in kinds(result, "plain")) == ("needs-guard", True), result.detail
+    assert result.runs["plain"]["unattached"] == result.runs["guarded"]["unattached"] == []
+
+
+def test_a_child_that_dies_on_a_signal_fails_the_job(script):
+    job = script("import subprocess; subprocess.run(['sh', '-c', 'kill -SEGV $$'])")
+    result = checked(job, guarded_only=True)
+    assert (result.verdict, "died on SIGSEGV" in result.detail) == ("fails-anyway", True)
+
+
+def test_a_detector_that_cannot_attach_is_named_and_rules_out_an_all_clear(script):
+    unknown_torch = "import torch.utils.checkpoint as c; del c.CheckpointFunction.forward\n"
+    job = script(
+        "import changed, os\nos.environ['SET_UP'] = '1'\n"
+        + HEAD
+        + CORRECT["producer with its own generator"][1]
+    )
+    script(unknown_torch, "changed.py")
+    result = checked(job, guarded_only=True)
+    assert (result.verdict, "CheckpointFunction.forward" in result.detail) == ("no-overlap", True)
+
+
+def test_the_crash_of_a_machine_with_no_gpu_is_named_and_got_past(script):
+    result = checked(cases()["compile_after_thread_exit"])
+    assert (result.verdict, "device-guard" in kinds(result, "plain")) == ("needs-guard", True)
+    assert result.runs["plain"]["failure"] == ""
+
+
+def test_seconds_also_end_a_child_in_a_session_of_its_own(script, tmp_path):
+    job = script(f"""
+        import subprocess, time
+        child = subprocess.Popen(["sh", "-c", "sleep 600 & echo $! > {tmp_path}/pid"], start_new_session=True)
+        time.sleep(600)
+    """)
+    checked(job, seconds=2, guarded_only=True)
+    pid = int((tmp_path / "pid").read_text())
+    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_flood_of_output_is_not_read_whole(script):
+    def limit_memory():
+        resource.setrlimit(resource.RLIMIT_DATA, (300 << 20, resource.RLIM_INFINITY))
+
+    lift = "import resource as r; r.setrlimit(r.RLIMIT_DATA, (r.RLIM_INFINITY,) * 2)"
+    job = script("for _ in range(400): print('x' * 2**20)")
+    folder = script(f"import sys\nif 'check' not in sys.orig_argv: {lift}", "sitecustomize.py").parent
+    options = {"preexec_fn": limit_memory, "env": {"PYTHONPATH": f"{ROOT}:{folder}"}}
+    done = fxlab("check", "--guarded-only", job, **options)
+    assert (done.returncode, done.stdout.partition(":")[0]) == (3, "no-overlap"), done.stderr[-2000:]
+
+
+def test_the_page_quotes_an_error_as_it_was(script, tmp_path):
+    message = "POST /v1/chat/completions cost $A and $B <b>"
+    job = script(f"""
+        import threading, torch
+        def serve():
+            raise ValueError("\\x1b[31m{message}\\x1b[0m")
+        threading.Thread(target=serve, name="服务").start()
+    """)
+    done = fxlab("check", "--guarded-only", "-o", tmp_path / "out", job)
+    page = re.sub(r"base64,[\w+/=]+", "", (tmp_path / "out" / "check.html").read_text())
+    assert f"服务 failed with ValueError: {html.escape(message)}" in page
+    assert "\x1b" not in page + done.stdout and "Warning" not in page + done.stderr
+    assert "script.py:4" in page and "<script" not in page

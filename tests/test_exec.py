@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import ROOT, fxlab, release, slow_only
+from conftest import ROOT, fxlab, release
 
 from fxlab import load, plots, triage
 from fxlab.experiment.checks import open_record
@@ -61,7 +61,7 @@ def test_the_guard_arrives_with_torch_and_after_the_scripts_variables(script):
     assert fxlab("exec", path).stdout == "True applied\n"
 
 
-@slow_only
+@pytest.mark.slow
 def test_the_example_lives_under_the_guard(runner, tmp_path):
     backend = [] if release(runner) == "2.11" else ["aot_eager"]  # the default, Inductor, is slower
     example = [ROOT / "data" / "examples" / "three_drafters.py", *backend]
@@ -214,9 +214,41 @@ def test_sigterm_is_a_clean_stop_and_still_stops(script, tmp_path):
     assert load(tmp_path / "r.json")[0].outcome == "ok"
 
 
-def test_a_command_that_is_a_module_is_suggested_with_m():
-    assert "write: -m pytest" in fxlab("exec", "pytest", "-q").stderr
+@pytest.mark.fast
+def test_a_word_that_is_no_command_gets_a_hint_only_if_it_is_a_module():
+    assert "write: -m timeit" in fxlab("exec", "timeit").stderr
+    absent = fxlab("exec", "no-such-launcher")
+    assert (absent.returncode, "no such command" in absent.stderr, "-m" in absent.stderr) == (2, True, False)
     assert fxlab("--version").stdout == f"fxlab {importlib.metadata.version('fxlab')}\n"
+
+
+def test_any_command_is_guarded_with_the_options_given(script, tmp_path):
+    script("import torch, fxlab.guard; print(*[*fxlab.guard.status()][-2:]); raise SystemExit(7)")
+    script(f"{sys.executable} script.py", "run.sh")
+    for command in (["run.sh"], ["--", "env", sys.executable, "script.py"]):
+        done = fxlab("exec", "--own-rng", "--release-gil", *command, cwd=tmp_path)
+        assert (done.returncode, done.stdout) == (7, "own_rng release_gil\n"), done.stderr
+
+
+def test_watch_needs_no_fork(script, tmp_path):
+    script("import os; del os.register_at_fork, os.fork", "sitecustomize.py")
+    path = {"PYTHONPATH": f"{ROOT}{os.pathsep}{tmp_path}"}
+    done = fxlab("exec", "--record", tmp_path / "r.json", script("print('ran')"), env=path)
+    assert (done.returncode, done.stdout) == (0, "ran\n"), done.stderr
+
+
+def test_every_detector_attaches(runner, script, tmp_path):
+    job = script(
+        "import torch, torch._export.serde.serialize, triton.runtime.autotuner, multiprocessing.pool"
+    )
+    fxlab("exec", "--record", tmp_path / "r.json", job, python=runner.python)
+    assert (load(tmp_path / "r.json")[0].outcome, load(tmp_path / "r.json")[0].unattached) == ("ok", [])
+
+
+def test_a_setting_left_behind_names_two_threads(tmp_path):
+    fxlab("exec", "--record", tmp_path / "r.json", ROOT / "data" / "cases" / "sdpa_kernel_left_behind.py")
+    found = load(tmp_path / "r.json")[0].failures[0]
+    assert (found["kind"], found["other"] in (None, found["thread"])) == ("setting-left", False)
 
 
 def test_a_worker_that_shuts_down_as_uvicorn_does_is_not_killed(script, tmp_path):

@@ -10,14 +10,18 @@ from conftest import ROOT, fxlab, run_python
 
 from fxlab import FxlabError, load
 from fxlab.dflash.settings import SIZES, Settings, fitted
-from fxlab.isolation.jobs import wait_until
-from fxlab.notebook import recorder, slow
+from fxlab.experiment import recorder, recordings
+from fxlab.experiment.catalogue import FOR_GPUS, SLOW
 from fxlab.experiment.experiments import Experiments
+from fxlab.isolation.jobs import wait_until
+from fxlab.notebook.gpu_verdicts import from_a_gpu
+from fxlab.notebook.lab import Lab
 from fxlab.results import Results
 
 SYNTHETIC = {"gpus": ["SYNTHETIC test fixture"], "torch": "2.11.0", "torch_build": "2.11.0+cu130"}
 
 
+@pytest.mark.extended
 def test_every_kernel_compiles_for_an_h100(tmp_path):
     done = run_python(sys.executable, ROOT / "tests" / "for_sm90.py", env={"TRITON_CACHE_DIR": str(tmp_path)})
     assert done.returncode == 0, done.stderr[-3000:]
@@ -34,6 +38,7 @@ def test_three_fake_gpus_use_up_the_limit(each_torch):
     assert [(each.outcome, each.compiles) for each in found] == [("ok", 3), ("uncompiled", 8)]
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(("gigabytes", "gpus", "anchors"), [(80, 8, 512), (80, 1, 256), (16, 1, 128)])
 def test_sizes_fit_the_card(gigabytes, gpus, anchors):
     settings = fitted(Settings(workload="attention", **SIZES["cuda", "attention"]), gigabytes, gpus)
@@ -51,6 +56,7 @@ def test_gpus_under_too_old_a_driver_leave_everything_to_the_cpu(tmp_path):
     assert [(result["device"], result["outcome"]) for result in found["results"]] == [("cpu", "ok")] * 2
 
 
+@pytest.mark.extended
 def test_record_goes_on_after_ctrl_c_and_after_its_minutes(tmp_path):
     command, path = (
         ["record", "guarded-matrix", "--device", "cpu", "-o", tmp_path],
@@ -67,26 +73,100 @@ def test_record_goes_on_after_ctrl_c_and_after_its_minutes(tmp_path):
     assert load(path)[: len(begun)] == begun
 
 
-def test_record_saves_each_step_and_carries_on_past_a_hang(tmp_path):
-    def steps(stop):
-        def make(lab):
-            results = [
-                lab.script("import time; time.sleep(60)", timeout=1),
-                lab.script("import os; print(os.getpid())"),
-            ]
-            if stop:
-                raise recorder.OutOfTime
-            return lab.gather([*results, lab.script("pass")])
+def test_record_keeps_and_prints_a_failed_step_and_tries_it_again(tmp_path, capsys):
+    mended = tmp_path / "mended"
+    hangs = f"import os, time; os.path.exists({str(mended)!r}) or time.sleep(60)"
+    crashes = f"import os; os.path.exists({str(mended)!r}) or {{}}['planted']"
 
-        return {"three": make}
+    def make(lab):
+        steps = [lab.script(hangs, timeout=2), lab.script(crashes, "guard"), lab.script("pass")]
+        return lab.gather(steps)
 
-    assert recorder.record(steps(stop=True), tmp_path, "cpu", None) == ["three"]
+    assert recorder.record({"three": make}, tmp_path, "cpu", None) == ["three"]
     begun = load(tmp_path / "three.json")
-    assert recorder.record(steps(stop=False), tmp_path, "cpu", None) == []
+    assert [result.outcome for result in begun] == ["hang", "crash", "ok"]
+    assert "KeyError: 'planted'" in begun[1].tracebacks["MainThread"]
+    assert "this step failed: MainThread: KeyError: 'planted'" in capsys.readouterr().err
+    mended.touch()
+    assert recorder.record({"three": make}, tmp_path, "cpu", None) == []
     ended = load(tmp_path / "three.json")
-    assert [result.outcome for result in ended] == ["hang", "ok", "ok"] and ended[:2] == begun
-    assert "steps" not in ended.header
+    assert (ended.outcomes(), ended[2], "steps" in ended.header) == ({"ok"}, begun[2], False)
     assert recorder.record({"three": None}, tmp_path, "cpu", None) == []
+
+
+def test_a_step_that_hangs_is_saved_within_the_minutes_given(tmp_path):
+    Experiments("quick", "cpu").script("pass")  # so that starting torch takes none of the time
+
+    def make(lab):
+        return lab.gather([lab.script("import time; time.sleep(600)", timeout=900)])
+
+    assert recorder.record({"hangs": make}, tmp_path, "cpu", minutes=0.35) == ["hangs"]
+    (saved,) = load(tmp_path / "hangs.json")
+    assert (saved.outcome, saved.cut_short) == ("hang", True)
+
+
+NO_NVML = """
+    import os, torch
+    def count():
+        with open({log!r}, "a") as log:
+            print(os.getpid(), file=log)
+        return 0
+    torch.cuda._device_count_nvml = lambda: -1
+    torch._C._cuda_getDeviceCount = count
+"""
+
+
+def test_without_nvml_the_fork_server_still_leaves_cuda_alone(script, tmp_path):
+    """Asking the driver starts CUDA, and a process that has started it cannot fork children that use it."""
+    script(NO_NVML.format(log=str(tmp_path / "asked")), "sitecustomize.py")
+    code = "import os, fxlab.isolation.fork_server as server; server._preload(); print(os.getpid())"
+    done = run_python(sys.executable, "-c", code, env={"PYTHONPATH": f"{ROOT}:{tmp_path}"})
+    askers = (tmp_path / "asked").read_text().split()
+    assert askers and done.stdout.split()[0] not in askers
+
+
+def test_an_experiment_on_the_cpu_sees_no_gpu():
+    def hidden():
+        import os
+
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == ""
+
+    assert Experiments("quick", "cpu").run("nested-trace", hidden).outcome == "ok"
+
+
+def test_a_restore_of_cudas_generator_gets_through_on_a_host_where_cuda_has_started():
+    def guarded_with_cuda_started():
+        import torch
+
+        import fxlab.guard
+
+        fxlab.guard.install()
+        torch.cuda.is_initialized = lambda: True
+        torch.cuda.random.get_rng_state = lambda *_: None
+
+    result = Experiments("quick", "cpu").run("rng-restore-lost", guarded_with_cuda_started)
+    assert result.outcome == "ok", (result.detail, result.tracebacks)
+
+
+def test_a_recompute_on_autograds_thread_is_not_blamed_on_threads(script, tmp_path):
+    """A stand-in for autograd's device thread, which `threading` did not start."""
+    job = script("""
+        import _thread, itertools, threading, torch
+        from torch.utils.checkpoint import checkpoint
+        scales, done = itertools.count(1), threading.Event()
+        x = torch.ones(64, requires_grad=True)
+        loss = checkpoint(lambda x: (x * next(scales)).sin(), x, use_reentrant=False).sum()
+        _thread.start_new_thread(lambda: (loss.backward(), done.set()), ())
+        assert done.wait(60)
+    """)
+    fxlab("exec", "--record", tmp_path / "r.json", job)
+    assert (load(tmp_path / "r.json")[0].outcome, load(tmp_path / "r.json")[0].failures) == ("ok", [])
+
+
+def test_the_same_numbers_experiment_comes_last_and_runs_on_a_cpu():
+    assert FOR_GPUS[-1] == "same-numbers"
+    found = SLOW["same-numbers"](Experiments("quick", "cpu"))
+    assert [result.outcome for result in found] == ["unavailable", "ok"]
 
 
 @pytest.mark.parametrize(
@@ -106,43 +186,63 @@ def synthetic(folder, name, *results):
     Results(rows, environment=SYNTHETIC, header={"command": "synthetic"}).save(folder / f"{name}-cuda.json")
 
 
-def test_notebooks_show_a_gpu_recording_and_take_verdicts_from_it(tmp_path):
-    def arm(name, speed):
-        timed = {"ktok_s": speed, "slice_ktok_s": [speed], "seed": 0, "shares_a_gpu": True}
-        return {"arm": name, "remedy": name, "workload": "attention", **timed}
+def arm(name, speed, **more):
+    timed = {"ktok_s": speed, "slice_ktok_s": [speed], "seed": 0, "shares_a_gpu": True}
+    return {"arm": name, "remedy": name, "workload": "attention", **timed, **more}
 
-    died = {"remedy": "none", "outcome": "crash"}
-    synthetic(tmp_path, "forced-drafters", {**died, "detail": "using FX to symbolically trace"})
-    synthetic(tmp_path, "cuda-graphs", {"hazard": "cudagraph-tls", "remedy": "none"})
-    synthetic(tmp_path, "eager-and-hunt", arm("force-compile, limit 8", 1), arm("force-compile, limit 32", 5))
+
+def plain(outcome, detail=""):
+    return [{"remedy": "none", "outcome": outcome, "detail": detail}]
+
+
+def hunt(slow_speed, control="ok"):
+    limited = arm("force-compile, limit 8", slow_speed, outcome="uncompiled")
+    return [limited, arm("force-compile, limit 32", 5), arm("guard, limit 8", 5, outcome=control)]
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize(
+    ("name", "results", "verdict"),
+    [
+        ("forced-drafters", plain("crash", "using FX to symbolically trace"), "confirmed"),
+        ("forced-drafters", plain("ok"), "not reproduced"),
+        ("forced-drafters", plain("hang"), "not tested"),
+        ("forced-drafters", plain("crash", "CUDA error: out of memory"), "not tested"),
+        ("cuda-graphs", plain("crash", "holder: AssertionError"), "confirmed"),
+        ("cuda-graphs", plain("killed"), "not tested"),
+        ("eager-and-hunt", hunt(1), "confirmed"),
+        ("eager-and-hunt", hunt(4), "not reproduced"),
+        ("eager-and-hunt", hunt(1, control="uncompiled"), "not tested"),  # the limit was hit with no race
+        ("eager-and-hunt", [arm("force-compile, limit 8", None, outcome="hang")], "not tested"),
+    ],
+)
+def test_a_gpu_verdict_comes_only_from_a_run_that_tested_the_claim(
+    tmp_path, monkeypatch, name, results, verdict
+):
+    monkeypatch.setenv(recordings.RECORDINGS_VARIABLE, str(tmp_path))
+    assert from_a_gpu(name) == "needs a GPU"
+    synthetic(tmp_path, name, *results)
+    assert from_a_gpu(name).startswith(verdict) and "SYNTHETIC" in from_a_gpu(name)
+
+
+def test_a_notebook_shows_a_gpu_recording_beside_the_cpus(tmp_path, monkeypatch):
+    shown = []
+    monkeypatch.setattr("fxlab.notebook.lab.display", lambda item: shown.append(item._repr_html_()))
+    monkeypatch.setenv(recordings.RECORDINGS_VARIABLE, str(tmp_path))
     synthetic(tmp_path, "hunt", arm("guard", 111))
-    synthetic(tmp_path, "whole-grid", {"hazard": "compile-vs-call", **died})
-    synthetic(tmp_path, "flex-forced", {"arm": "none", **died})
-    done = fxlab(
-        "report", "00", "--device", "cpu", cwd=tmp_path, env={slow.RECORDINGS_VARIABLE: str(tmp_path)}
-    )
-    assert done.returncode == 0, done.stderr
-    verdicts = [
-        row.verdict for row in load(tmp_path / "reports/results/claims.json") if "SYNTHETIC" in row.verdict
-    ]
-    assert [verdict.partition(" (")[0] for verdict in verdicts] == [
-        "not reproduced",
-        "confirmed",
-        "confirmed",
-    ]
-    page = (tmp_path / "reports" / "00_findings.html").read_text()
-    for text in (
-        "On a GPU: hunt",
-        "On a GPU: whole-grid",
-        "On a GPU: flex-forced",
-        "the drafters share a GPU",
-    ):
-        assert text in page
+    synthetic(tmp_path, "whole-grid", {"hazard": "compile-vs-call", **plain("crash")[0]})
+    synthetic(tmp_path, "flex-forced", {"arm": "none", **plain("crash")[0]})
+    lab = Lab("quick", "cpu", "", "")
+    for name in ("hunt", "whole-grid", "flex-forced"):
+        lab.recorded(name)
+        assert f"On a GPU: {name}" in "".join(shown)
+    assert "the drafters share a GPU" in "".join(shown)
 
 
+@pytest.mark.fast
 def test_no_cpu_result_passes_for_a_gpus(tmp_path, monkeypatch):
     synthetic(tmp_path, "ktok-s", {"device": "cpu"})
-    monkeypatch.setenv(slow.RECORDINGS_VARIABLE, str(tmp_path))
+    monkeypatch.setenv(recordings.RECORDINGS_VARIABLE, str(tmp_path))
     with pytest.raises(FxlabError, match="nothing in it ran on a GPU"):
-        slow.gpu_recording("ktok-s")
+        recordings.gpu_recording("ktok-s")
     assert not any("SYNTHETIC" in path.read_text() for path in (ROOT / "data" / "results").iterdir())

@@ -1,11 +1,13 @@
 """The expected outcomes are written out here, apart from the recordings that the notebooks check against."""
 
+import re
+
 import pytest
 from conftest import release
 
 import fxlab
-from fxlab.hazards import HAZARDS
 from fxlab.experiment.experiments import Experiments
+from fxlab.hazards import HAZARDS
 
 FX_ERROR = "Detected that you are using FX to symbolically trace a dynamo-optimized function"
 EVERYWHERE = {
@@ -23,6 +25,9 @@ EVERYWHERE = {
     "print-vs-export": "crash",
     "load-vs-load": "crash",
     "caching-autotuner": "crash",
+    "copy-vs-compile": "uncompiled",
+    "stream-vs-compile": "crash",
+    "cudagraph-step": "wrong",
 }
 FAILURES = {
     "2.11": {
@@ -40,6 +45,23 @@ FAILURES = {
     },
     "2.16": {"mask-vs-compile": "crash", "config-lost": "wrong"},
 }
+# A crash counts only with the hazard's own error. Any slip in a hazard's code would be a crash too.
+ERRORS = {
+    "compile-vs-call": FX_ERROR,
+    "compile-vs-compile": FX_ERROR,
+    "trace-vs-call": f"{FX_ERROR}|module is not installed",
+    "trace-vs-module": "module is not installed",
+    "trace-vs-trace": "CURRENT_PATCHER",
+    "triton-autotuner": "not a mapping",
+    "cond-vs-compile": f"{FX_ERROR}|CURRENT_PATCHER",
+    "print-vs-export": "fake tensor",
+    "load-vs-load": "_CURRENT_DESERIALIZER",
+    "caching-autotuner": "not enough values to unpack",
+    "stream-vs-compile": "Index not registered",
+    "cudagraph-tls": "AssertionError",
+    "mask-vs-compile": "KeyError: 'custom'",
+    "fullgraph-count": "found no compiled frames",
+}
 PORTABLE = [hazard for hazard in HAZARDS if hazard != "device-guard"]
 
 
@@ -49,6 +71,7 @@ def test_unguarded(runner, hazard):
         pytest.skip("no outcomes are written down for this release")
     result = fxlab.run(hazard, python=runner.python)
     assert result.outcome == {**EVERYWHERE, **FAILURES[release(runner)]}.get(hazard, "ok"), result.detail
+    assert result.outcome != "crash" or re.search(ERRORS[hazard], result.detail), result.detail
     assert result.timeline or result.outcome == "unavailable"
 
 
@@ -107,12 +130,12 @@ def test_a_result_says_where_it_ran_and_what_it_covers():
 @pytest.mark.parametrize(
     ("remedy", "race", "safety_check"),
     [
-        ("local-wrapper", "crash", "ok"),
-        ("disable-check", "ok", "wrong"),
-        ("module-getattr", "crash", "ok"),
-        ("module-replace", "crash", "ok"),
-        ("patch-trace", "ok", "ok"),
-        ("module-proxy", "crash", "ok"),
+        pytest.param("local-wrapper", "crash", "ok", marks=pytest.mark.fast),
+        pytest.param("disable-check", "ok", "wrong", marks=pytest.mark.fast),
+        pytest.param("module-getattr", "crash", "ok", marks=pytest.mark.fast),
+        pytest.param("module-replace", "crash", "ok", marks=pytest.mark.fast),
+        pytest.param("patch-trace", "ok", "ok", marks=pytest.mark.fast),
+        pytest.param("module-proxy", "crash", "ok", marks=pytest.mark.fast),
         ("first-call-lock", "crash", "ok"),
         ("warm-up", "crash", "ok"),
         ("lock-every-call", "ok", "ok"),
@@ -135,6 +158,7 @@ def test_a_short_soak_is_clean_under_the_guard_and_not_without(runner):
     assert lab.study("soak", remedy="none", threads=8, operations=32, seed=1).outcome != "ok"
 
 
+@pytest.mark.extended
 def test_a_short_sweep_finds_nothing_under_the_guard(each_torch):
     """The fix's notebook runs it beside its unguarded control."""
     sweep = Experiments("quick", "cpu", python=each_torch.python).sweep("guard", every=12)

@@ -4,6 +4,7 @@ import ast
 import graphlib
 import importlib.util
 
+import pytest
 from conftest import ROOT
 
 LAYERS = [
@@ -40,6 +41,7 @@ def imported_by(module):
                 yield next(name for name in names if name in MODULES)
 
 
+@pytest.mark.fast
 def test_imports_go_only_downward_and_make_no_circle():
     graph = {module: set(imported_by(module)) for module in MODULES}
     assert {name.split(".")[1] for name in MODULES if name.count(".") > 1} <= DEPTH.keys()

@@ -1,12 +1,16 @@
 from collections import Counter
 
+import pytest
+
 from fxlab import guard, ledger
-from fxlab.experiment.scripts import cases
-from fxlab.hazards import HAZARDS
+from fxlab.experiment.catalogue import ACTIVITIES, RELEASES
 from fxlab.experiment.experiments import Experiments
-from fxlab.notebook.slow import ACTIVITIES, NEEDED_FOR, RELEASES, recording
+from fxlab.experiment.recordings import recording
+from fxlab.experiment.scripts import cases
+from fxlab.hazards import HAZARDS, NEEDED_FOR
 
 
+@pytest.mark.extended
 def test_the_census_finds_nothing_that_the_ledger_lacks(each_torch):
     lab = Experiments("quick", "cpu", python=each_torch.python)
     censuses = lab.gather(lab.study("census", activity=activity, every=40) for activity in ACTIVITIES)
@@ -20,6 +24,7 @@ def test_the_census_finds_nothing_that_the_ledger_lacks(each_torch):
     assert ledger.unexplained(censuses) == []
 
 
+@pytest.mark.fast
 def test_nor_did_it_on_any_release():
     recorded = recording("census")
     assert {census.torch for census in recorded.where(outcome="ok")} == set(RELEASES)
@@ -30,6 +35,7 @@ def test_nor_did_it_on_any_release():
     ]
 
 
+@pytest.mark.fast
 def test_every_entry_is_backed():
     for entry in ledger.entries():
         if entry["state"] == "fixed":

@@ -10,12 +10,14 @@ from conftest import ROOT
 
 import fxlab
 from fxlab import FxlabError, plots, source
+from fxlab.experiment.catalogue import FOR_GPUS, SLOW
 from fxlab.experiment.throughput import REMEDIES
 from fxlab.intervals import rate_interval, speed_ratio
-from fxlab.notebook.slow import FOR_GPUS, SLOW
 from fxlab.plots.cold_start import tokens_done
 from fxlab.privacy import scrub
 from fxlab.results import Result, Results
+
+pytestmark = pytest.mark.fast
 
 FIXTURE = ROOT / "tests" / "fixtures" / "format-1.json"
 

@@ -12,10 +12,10 @@ import pytest
 from conftest import fxlab as cli
 
 import fxlab
+from fxlab.experiment.experiments import Experiments
 from fxlab.experiment.scripts import run_script
 from fxlab.isolation.jobs import Job, wait_until
 from fxlab.isolation.runner import runner_for
-from fxlab.experiment.experiments import Experiments
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 

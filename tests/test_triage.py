@@ -17,6 +17,8 @@ from log_forms import LOGS, sample, single_tracebacks
 
 from fxlab.tracebacks import assembly, command, reader, triage
 
+pytestmark = pytest.mark.fast
+
 VICTIM = single_tracebacks()["victim"][0]
 FX_ERROR = VICTIM.splitlines()[-1]
 TRACE = ("/env/torch/fx/_symbolic_trace.py", "trace")
@@ -374,3 +376,33 @@ def test_advice_fits_the_release_that_the_log_names(read):
         True,
         False,
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("worker_outlives_main", "oin"),
+        ("triton_allocator_unseen", "in each thread"),
+        ("checkpoint_picks_other_graph", "dynamic="),
+    ],
+)
+def test_a_message_from_the_field_gets_its_own_advice(name, advice):
+    (found,) = triage(LOGS / f"{name}.log")
+    assert advice in found.advice
+
+
+def test_a_task_group_tells_one_failure(read, script, tmp_path):
+    (path := tmp_path / "torch" / "_dynamo").mkdir(parents=True)
+    (path / "eval_frame.py").write_text(f"def compile_wrapper():\n    raise RuntimeError({FX_ERROR[14:]!r})")
+    job = script("""
+        import asyncio
+        from torch._dynamo.eval_frame import compile_wrapper
+        async def main():
+            async with asyncio.TaskGroup() as group:
+                group.create_task(asyncio.to_thread(compile_wrapper))
+        asyncio.run(main())
+    """)
+    (path.parent / "__init__.py").touch()
+    log = subprocess.run([sys.executable, job], capture_output=True, timeout=60).stderr
+    assert b"ExceptionGroup" in log
+    assert [found.verdict for found in read(log)] == ["thread-bug"]

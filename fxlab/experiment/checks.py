@@ -43,7 +43,7 @@ def check(
     own_rng: bool = False,
     tell: Callable[[str], None] | None = None,
 ) -> Results:
-    """Run the job that `words` start, in `folder`. `tell` hears of progress, and of where the output is kept."""
+    """Run the job that `words` start, in `folder`. `tell` hears of progress, and where output is kept."""
     if seconds is not None and not 0 < seconds < math.inf:
         raise FxlabError(f"seconds must be a number above 0, not {seconds}")
     runner, job = runner_for(python=python), ["-m"] * is_module + words

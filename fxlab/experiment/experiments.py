@@ -71,7 +71,7 @@ class Experiments:
         return self._done(checks.check([path.name], python=self._runner.python, folder=path.parent))
 
     def matrix(self, hazards: Any = None, remedies: Any = None, **options: Any) -> Results:
-        """Force each of `hazards` under each of `remedies`, as fxlab.matrix does: matrix(remedies="guard")."""
+        """Force each of `hazards` under each of `remedies`, like fxlab.matrix: matrix(remedies="guard")."""
         options.setdefault("device", self.device)
         return self._whole(races.matrix(hazards, remedies, python=self._runner.python, **options))
 

@@ -79,7 +79,7 @@ def listen(watcher: Watcher, holds: Holds | None) -> None:
         )
 
         def report() -> None:
-            """On a GPU this runs on autograd's thread. With no thread but the trainer, it is the job's own doing."""
+            """On a GPU this runs on autograd's thread. If the trainer is alone, threads are not to blame."""
             if set(other_threads()) - {trainer}:
                 where: dict[str, Any] = {
                     "thread": watcher.name_of(trainer),

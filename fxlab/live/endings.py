@@ -49,7 +49,7 @@ class Endings:
     def mark_sigterm_in(self, path: Path) -> None:
         """A Python handler would not run until a long tensor operation had ended, and terminate() would wait.
 
-        So a child has none. faulthandler writes to this file instead, and then lets the signal take its course.
+        So a child has none. Instead faulthandler writes to this file, and lets the signal take its course.
         """
         if self._marker is None and hasattr(faulthandler, "register"):
             self._marker = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
@@ -101,9 +101,9 @@ class Endings:
 
         def note(pid: int, status: int) -> tuple[int, int]:
             with contextlib.suppress(ValueError):  # a signal with no name
-                if pid and os.WIFSIGNALED(status):
-                    if (name := signal.Signals(os.WTERMSIG(status)).name) not in ORDINARY_SIGNALS:
-                        self.dead_children[pid] = f"a child process died on {name}"
+                name = pid and os.WIFSIGNALED(status) and signal.Signals(os.WTERMSIG(status)).name
+                if name and name not in ORDINARY_SIGNALS:
+                    self.dead_children[pid] = f"a child process died on {name}"
             return pid, status
 
         os.waitpid = functools.wraps(waitpid)(lambda pid, options: note(*waitpid(pid, options)))

@@ -1,4 +1,4 @@
-"""What each finding of `fxlab check` means, and what to do about it, for a reader who has never seen fxlab."""
+"""What each finding of `fxlab check` means, and what to do about it, for a reader who is new to fxlab."""
 
 from typing import NamedTuple
 
@@ -15,10 +15,10 @@ ADD_OWN_RNG = (
     "GPU of its own."
 )
 METHOD = (
-    "fxlab's guard is a set of patches that keep what `torch.compile` does on one thread away from the others. "
-    "The check runs the job without it (the plain run) and with it (the guarded run). In each, it pauses every "
-    "compile for up to 3 seconds, so that other threads meet the compile every time, and not just by bad luck. "
-    "It covers only the code and the inputs that ran."
+    "fxlab's guard is a set of patches that keep what `torch.compile` does on one thread away from the "
+    "others. The check can run the job without it (the plain run) and with it (the guarded run). It pauses "
+    "every compile for up to 3 seconds, so that other threads meet the compile every time, and not just by "
+    "bad luck. It covers only the code and the inputs that ran."
 )
 
 
@@ -59,8 +59,8 @@ EXPLANATIONS = {
     "setting-left": Explanation(
         "A process-wide setting was left at the wrong value",
         "All later work in the process uses that value, which can change its precision, results or speed.",
-        "Set that setting once, before threads start. Or put one lock round every block that changes it, such "
-        "as `sdpa_kernel`, or `from_pretrained` with a dtype.",
+        "Set that setting once, before threads start. Or put one lock round every block that changes it, "
+        "such as `sdpa_kernel`, or `from_pretrained` with a dtype.",
     ),
     "eager": Explanation(
         "Compiled code silently ran uncompiled",
@@ -71,8 +71,8 @@ EXPLANATIONS = {
     "device-guard": Explanation(
         "On a machine with no GPU, the process can crash",
         "This is a CUDA build of torch on a machine with no GPU. There, a compile can end in a segmentation "
-        "fault once the first thread that compiled has exited. A machine with a GPU does not have this fault, "
-        "so the check kept the job alive to see the rest.",
+        "fault once the first thread that compiled has exited. A machine with a GPU does not have this "
+        "fault, so the check kept the job alive to see the rest.",
     ),
     "reset": Explanation(
         "Compiled code was freed while it was running",
@@ -82,8 +82,8 @@ EXPLANATIONS = {
     "hang": Explanation(
         "The job hung",
         "It made no progress, and had to be stopped.",
-        "Read the stacks for what the compile waits on. Finish imports before threads start, and do not let a "
-        "compile wait for another thread's compile.",
+        "Read the stacks for what the compile waits on. Finish imports before threads start, and do not let "
+        "a compile wait for another thread's compile.",
     ),
     "failure": Explanation(
         "The job failed in only one of the two runs",

@@ -1,4 +1,4 @@
-"""Run a script or module as `python` would, or any other command, with the guard and the watcher waiting for its torch."""
+"""Run a script, a module or any command, with the guard and the watcher ready for when it imports torch."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def launch(
 
 
 def _run_command(command: list[str], watcher: Watcher | None) -> int:
-    """Each Python that the command starts picks up the plan. A watched one needs us to gather their records."""
+    """Each Python that the command starts picks up the plan. To watch them, we stay to gather records."""
     with file_errors(f"cannot run {command[0]!r}"):
         if watcher is None:
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would pass that on

@@ -93,7 +93,8 @@ def _verdict(findings: list[dict[str, Any]], first: Run, guarded: Run) -> tuple[
             f"The check did not see all of the job: {'; '.join(dict.fromkeys(unseen))}.",
             advice,
         )
-    overlaps = f"Another thread used torch during {first['overlaps']} of the job's {first['spans']} compiles and traces"
+    share = f"{first['overlaps']} of the job's {first['spans']}"
+    overlaps = f"Another thread used torch during {share} compiles and traces"
     if first["overlaps"]:
         advice = ["This covers only the code and inputs that ran. Check again when they, or torch, change."]
         return "nothing-found", f"{overlaps}, and no known thread bug showed.", advice

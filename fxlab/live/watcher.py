@@ -257,7 +257,7 @@ def is_guarded() -> bool:
 
 
 def other_threads(working: bool = False) -> list[threading.Thread]:
-    """The job's own, without the helpers that torch and tqdm start. `working` leaves out those in a join()."""
+    """The job's own, without the helpers that torch and tqdm start. `working` omits those in a join()."""
     return [
         thread
         for thread in threading.enumerate()

@@ -42,8 +42,8 @@ def timeline(result: Result | Results, title: str | None = None) -> Plot:
     tops = [0.0, *itertools.accumulate(len(label) + 0.5 for label in labels)]
     plot = new_plot(
         title or f"{one['outcome']}: {one['detail']}",
-        f"A line for each thread; time runs down. Blue: in a call or a compile. Orange: in a trace, or paused. "
-        f"Grey row: that thread saw FX's tracing flag set.\n{source}.",
+        f"A line for each thread; time runs down. Blue: in a call or a compile. Orange: in a trace, or "
+        f"paused. Grey row: that thread saw FX's tracing flag set.\n{source}.",
         " ".join(f"{e['thread']}: {e['what'][:60]}." for e in events if e["kind"] != "end"),
         width,
         0.4 + LINE_INCHES * tops[-1],
