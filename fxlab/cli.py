@@ -87,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--forced", action="store_true", help="force the race between the threads, and time nothing"
     )
-    releasing = "add an arm for the guard with release_gil, and give every arm Inductor's default wrapper"
+    releasing = "also run the guard with release_gil, and give every run Inductor's default wrapper"
     bench.add_argument("--release-gil", action="store_true", help=releasing)
     bench.add_argument("--json", action="store_true", help="print one JSON object")
     effort(bench)

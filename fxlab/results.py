@@ -113,6 +113,7 @@ class Results(list[Result]):
         return {result.outcome for result in self}
 
     def frame(self) -> pandas.DataFrame:
+        """Return the plain values as a pandas table, with a row for each result: results.frame().outcome"""
         import pandas
 
         return pandas.DataFrame([result.scalars() for result in self])
@@ -136,6 +137,7 @@ class Results(list[Result]):
         return text.getvalue()
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the results to `path` as JSON, which fxlab.load opens: results.save("race.json")."""
         with file_errors(f"cannot write {path}"):
             if Path(path).exists() and not Path(path).is_file():  # a rename would replace even /dev/null
                 raise FxlabError(f"cannot write {path}: it is not a plain file")

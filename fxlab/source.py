@@ -7,6 +7,7 @@ import difflib
 import html
 import importlib.util
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -78,10 +79,11 @@ class Listing:
         )
         first = self.text.split("\n")[self.shown[0] - 1]
         indent = first[: len(first) - len(first.lstrip())]
+        # Code hosts strip styles, so each row also has a real line break, and a highlight has a text mark.
         rows = [
-            f'<span style="display:block;{"background:#fff2b3" if number in self.marked else ""}">'
-            f'<span style="color:#666;user-select:none">{number or "":>5}  </span>'
-            f"{line.removeprefix(indent)}</span>"
+            f'<span style="{"background:#fff2b3" if number in self.marked else ""}">'
+            f'<span style="color:#666;user-select:none">{number or "":>5}'
+            f"{'&gt;' if number in self.marked else ' '} </span>{line.removeprefix(indent)}</span>\n"
             for number, line in self._rows(coloured.split("\n"))
         ]
         return without_math(
@@ -92,7 +94,16 @@ class Listing:
 
 
 def find(name: str, file: str | None = None, folder: Folder = None) -> Listing:
-    """A function or class, such as "Tracer.trace". `file` is relative to `folder`, by default this torch."""
+    """Return the source of a function or a class, with its true line numbers.
+
+    Args:
+        name: such as "Tracer.trace".
+        file: a path within `folder`. By default, the file of the FX flag, or that of compile_wrapper.
+        folder: a package's folder. By default, the installed torch's.
+
+    Example:
+        fxlab.source.find("Tracer.trace").focus("is_fx_tracing")
+    """
     file = file or HOMES.get(name, FLAG_HOME)
     root = _torch_folder(folder)
     with file_errors(f"cannot read {root.name}/{file}"):
@@ -125,7 +136,14 @@ def summary_of(file: str) -> str:
 
 
 def flag_uses(folder: Folder = None) -> list[dict[str, Any]]:
-    """Every place in torch that reads or writes the FX flag, or asks one of its two public questions."""
+    """List every place that reads or writes the FX flag, or calls is_fx_tracing or is_fx_symbolic_tracing.
+
+    Args:
+        folder: the folder of a torch package. By default, the installed one's.
+
+    Example:
+        [use["function"] for use in fxlab.source.flag_uses() if use["role"] == "writes"]
+    """
     root, uses = _torch_folder(folder), []
     for path in sorted(root.rglob("*.py")):
         text = path.read_text(encoding="utf-8", errors="replace")
@@ -185,3 +203,9 @@ def _torch_folder(folder: Folder) -> Path:
     if spec is None or spec.origin is None:
         raise FxlabError("torch is not installed in this Python")
     return Path(spec.origin).parent
+
+
+def diff_of(diff: str, *functions: str) -> str:
+    """The parts of a `diff` from guard.diff() that change these `functions`: diff_of(text, "Tracer.trace")."""
+    parts = re.split(r"(?m)^(?=--- |# )", diff)
+    return "".join(part for part in parts if part.partition("\n")[0].endswith(functions))

@@ -100,6 +100,8 @@ def test_an_interrupt_keeps_what_had_finished(tmp_path):
         shell.run_cell("from fxlab.notebook.lab import Lab; lab = Lab('quick', 'cpu', '', '')")
         shell.run_cell("lab.matrix('nested-trace', ['none', 'guard']); raise KeyboardInterrupt")
         assert [result.remedy for result in shell.user_ns["lab"].finished] == ["none", "guard"]
+        shell.run_cell("raise KeyboardInterrupt")
+        assert shell.user_ns["lab"].finished == []
     """
     done = run_python(sys.executable, "-c", code, env={"IPYTHONDIR": str(tmp_path)})
     assert done.returncode == 0, done.stderr
@@ -118,6 +120,7 @@ def test_only_untimed_notebooks_share_the_machine(notebook):
     paths = [*shipped_notebooks(), notebook("01_mine")]
     assert {path.stem for path in set(paths) - set(untimed(paths, "quick", "cpu"))} == {
         "07_throughput",
+        "11_match_processes",
         "01_mine",
     }
     assert untimed(paths, "full", "cpu") == untimed(paths, "quick", "cuda") == []

@@ -1,7 +1,9 @@
 import csv
+import html
 import io
 import itertools
 import json
+import re
 import socket
 from pathlib import Path
 
@@ -11,8 +13,10 @@ from conftest import ROOT
 import fxlab
 from fxlab import FxlabError, plots, source
 from fxlab.experiment.catalogue import FOR_GPUS, SLOW
+from fxlab.experiment.recordings import recording
 from fxlab.experiment.throughput import REMEDIES
 from fxlab.intervals import rate_interval, speed_ratio
+from fxlab.plots import headline
 from fxlab.plots.cold_start import tokens_done
 from fxlab.privacy import scrub
 from fxlab.results import Result, Results
@@ -156,7 +160,53 @@ def test_a_timeline_draws_events_in_order_with_no_label_on_another():
 
 
 def test_the_recorded_headline_has_a_curve_for_every_remedy():
-    headline = fxlab.load(ROOT / "data" / "results" / "headline.json")
-    assert {result.remedy for result in headline} == set(REMEDIES)
-    panels = [axes for axes in tokens_done(headline, "Tokens").axes if axes.get_visible()]
+    runs = recording("headline")
+    assert {result.remedy for result in runs} == set(REMEDIES)
+    panels = [axes for axes in tokens_done(runs, "Tokens").axes if axes.get_visible()]
     assert all(max(line.get_ydata()[-1] for line in axes.lines[1:]) > 10 for axes in panels)
+
+
+def test_the_headline_chart_groups_the_remedies_and_its_bars_are_its_ratios():
+    runs, hazards = recording("headline"), recording("whole-grid").where(torch="2.11.0")
+    groups = {run.arm: headline.judge(run, hazards) for run in runs}
+    assert {arm for arm, (group, _) in groups.items() if group == "Survives"} == {"guard", "processes"}
+    assert groups["force-compile"] == ("Survives, but unsafe", "turns off torch's safety check")
+    assert groups["module-proxy"] == ("Threads die", "2 of 3 threads die")
+    guard, processes, *_ = headline.remedies(runs, hazards, "Remedies").axes[0].patches
+    expected = speed_ratio(runs, "processes", "guard").median
+    assert processes.get_width() / guard.get_width() == pytest.approx(expected)
+
+
+def test_a_listing_is_readable_without_styles():
+    markup = source.find("Tracer.trace").focus("global _is_fx_tracing_flag")._repr_html_()
+    lines = html.unescape(re.sub("<[^<>]*>", "", markup)).splitlines()
+    assert len(lines) >= 5
+    assert [line.split()[1:] for line in lines if re.match(r" *\d+>", line)] == [
+        ["global", "_is_fx_tracing_flag"]
+    ]
+
+
+def test_a_table_of_figures_reaches_the_csv():
+    rows = list(csv.DictReader(io.StringIO(recording("overhead").to_csv())))
+    assert len(rows) > 10 and all(float(row["ratio"]) > 0 for row in rows)
+
+
+def test_too_large_a_file_is_refused_unread(tmp_path):
+    with (tmp_path / "large.json").open("wb") as file:
+        file.truncate(8 << 30)
+    with pytest.raises(FxlabError, match="too large"):
+        fxlab.load(tmp_path / "large.json")
+
+
+def test_results_of_another_guard_say_so():
+    results = Results([{"remedy": "guard"}])
+    assert "another version" not in results.provenance
+    results.header["guard"] = "older"
+    assert "made with another version of the guard" in results.provenance
+
+
+def test_every_recording_that_a_notebook_shows_is_of_todays_guard():
+    code = "".join(path.read_text() for path in (ROOT / "notebooks").glob("*.ipynb"))
+    shown = [name for name in SLOW if name not in FOR_GPUS and f'\\"{name}\\"' in code]
+    assert len(shown) > 15
+    assert [name for name in shown if "another version" in recording(name).provenance] == []

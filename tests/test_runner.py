@@ -215,10 +215,21 @@ def test_a_remedys_own_error_is_never_drawn_as_a_race():
 
         assert threading.current_thread() is threading.main_thread(), "typo"
 
+    def in_a_library():
+        import threading
+
+        if threading.current_thread().name == "holder":
+            print("my print"), json.loads("typo")
+
     for remedy in (at_once, wrapping(on_a_worker), wrapping(lambda: json.loads("typo"))):
         found = fxlab.matrix("compile-vs-call", remedy)
         assert (found[0].outcome, found[0].remedy_raised) == ("invalid", True)
         assert re.search("typo|JSONDecodeError", "".join(found[0].tracebacks.values()))
         assert [text.get_text() for text in fxlab.plots.grid(found).axes[0].texts] == ["bug"]
+    for hazard, before in (("nested-trace", lambda: json.loads("typo")), ("compile-vs-call", in_a_library)):
+        found = fxlab.run(hazard, wrapping(before))
+        assert (found.outcome, found.remedy_raised) == ("invalid", True)
+        assert 'json.loads("typo")' in "".join(found.tracebacks.values())
+    assert found.printed == "my print\n"
     for hazard in ("compile-vs-call", "trace-vs-trace"):
         assert fxlab.run(hazard, wrapping(int)).outcome == "crash"

@@ -144,7 +144,7 @@ class _Gate:
         def others_through() -> bool:
             return len(self._through) + len(self.crew.deaths) >= self.crew.size - 1
 
-        timeline.current.note("parked in Tracer.trace", "begin")
+        timeline.current.note("paused in Tracer.trace", "begin")
         self._parked.set()
         self.ended_by = gates.hold(others_through, self.crew.threads[1:], GATE_SECONDS)
-        timeline.current.note("parked in Tracer.trace", "end")
+        timeline.current.note("paused in Tracer.trace", "end")

@@ -6,7 +6,7 @@ import itertools
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from .. import source
@@ -94,12 +94,13 @@ def slow(function: Callable[[Experiments], Results]) -> Callable[[Experiments], 
 
 
 @slow
-def headline(lab: Experiments, slices: int = 8, **sizes: Any) -> Results:
+def headline(lab: Experiments, slices: int = 8, only: Collection[str] = ()) -> Results:
     """Every remedy through a forced recompile. Two have no compile that another thread could meet."""
     arms: list[dict[str, Any]] = [{"remedy": r, "forced": r not in ("eager", "processes")} for r in REMEDIES]
     like_gpus = {"remedy": "guard", "forced": True, "per_thread_graphs": True, "recompile_limit": 8}
     arms.append({"arm": "a graph per thread", "racing_lengths": 0, **like_gpus})  # a race can overshoot
-    found = lab.bench(arms, workload="attention", slices=slices, **sizes)
+    arms = [arm for arm in arms if not only or arm.get("arm", arm["remedy"]) in only]
+    found = lab.bench(arms, workload="attention", slices=slices)
     order = [arm.get("arm", arm["remedy"]) for arm in arms]
     return lab.gather(sorted(found, key=lambda result: order.index(result.arm)), "bench")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import linecache
 import os
 import platform
 import re
@@ -14,7 +15,7 @@ from ..errors import FxlabError, require_choice, require_count
 from ..hazards import HAZARDS
 from ..isolation.runner import Runner, runner_for
 from ..privacy import scrub
-from ..remedies import MOMENTS, REMEDIES
+from ..remedies import MOMENTS, REMEDIES, SENT_FILE
 from ..results import Result, Results
 from ..tracebacks.signatures import signature_of
 from .batch import as_list, collect
@@ -36,7 +37,22 @@ def run(
     hazard_options: dict[str, Any] | None = None,
     remedy_options: dict[str, Any] | None = None,
 ) -> Result:
-    """Force one race under one remedy: an id, or a function of no arguments that patches the process."""
+    """Force one race under one remedy, in a throwaway process, and return the result.
+
+    Args:
+        hazard: the race's id, such as "compile-vs-call".
+        remedy: an id such as "guard", or a function of no arguments that patches the process.
+        torch, python: another release of torch, or another interpreter, to run on.
+        device: "auto", "cpu" or "cuda".
+        when: the moment at which the remedy is applied: "before-import", "after-import" or "after-wrap".
+        one_thread: do the same work in turn on one thread, as a control.
+        fresh: start a new interpreter, in place of a fork.
+        timeout: seconds after which the run counts as hung.
+        hazard_options, remedy_options: keyword arguments for the hazard, and for the remedy.
+
+    Example:
+        fxlab.run("compile-vs-call", "guard").outcome  # "ok"
+    """
     _validate(hazard, remedy)
     require_choice("moment for `when`", when, MOMENTS)
     if not isinstance(timeout, (int, float)) or not timeout > 0:
@@ -53,12 +69,14 @@ def run(
         "remedy_options": remedy_options or {},
     }
     fresh = fresh or when == "before-import"
-    found = runner.call("hazards.trial:perform", arguments, timeout=timeout, fresh=fresh)
+    found = runner.call(
+        "hazards.trial:perform", arguments, timeout=timeout, fresh=fresh, printed=callable(remedy)
+    )
 
     def control() -> Result:
-        return runner.call(
-            "hazards.trial:perform", {**arguments, "one_thread": True}, timeout=timeout, fresh=fresh
-        )
+        # nested-trace is meant to raise, so a trace that is not meant to takes its place.
+        alone = {"one_thread": True, "hazard": "trace-vs-module" if hazard == "nested-trace" else hazard}
+        return runner.call("hazards.trial:perform", {**arguments, **alone}, timeout=timeout, fresh=fresh)
 
     if callable(remedy) and _is_its_own_error(remedy, found, control):
         found.update(
@@ -85,7 +103,19 @@ def matrix(
     timeout: float = 60,
     progress: bool = False,
 ) -> Results:
-    """Run every hazard under every remedy (by default, all of each). Ctrl-C returns what has finished."""
+    """Force every hazard under every remedy. After Ctrl-C, return the results that had finished.
+
+    Args:
+        hazards, remedies: one or several, as for run(). By default, all.
+        torch, python: one or several other releases of torch, or other interpreters, to run on.
+        device: "auto", "cpu" or "cuda".
+        repeat: how many times to run each pair.
+        timeout: seconds after which a run counts as hung.
+        progress: report each run on standard error.
+
+    Example:
+        fxlab.plots.grid(fxlab.matrix(remedies=["none", "guard"]))
+    """
     pairs = list(
         itertools.product(as_list("hazard", hazards, HAZARDS), as_list("remedy", remedies, REMEDIES))
     )
@@ -106,8 +136,9 @@ def matrix(
 
 
 def _is_its_own_error(remedy: Callable[[], object], found: Result, control: Callable[[], Result]) -> bool:
-    """A race's error may pass through a remedy's wrapper. Its own starts there, or needs no threads."""
-    if found.outcome != "crash" or not found.tracebacks:
+    """A race's error starts in torch, and may pass through the remedy. Its own starts nearer to it, or
+    needs no threads."""
+    if found.outcome not in ("crash", "wrong") or not found.tracebacks:
         return found.outcome == "invalid" and bool(found.tracebacks)
     if signature_of(found.detail):
         return False
@@ -116,8 +147,11 @@ def _is_its_own_error(remedy: Callable[[], object], found: Result, control: Call
         re.findall(r'File "(.*)", line', text.partition("from user code")[0])
         for text in found.tracebacks.values()
     ]
-    own = {"<dynamic-code>", scrub(getattr(code, "co_filename", ""))}  # the first is cloudpickle's name
-    if any(own.intersection(files[-1:]) for files in stacks):
+    own = {SENT_FILE, scrub(getattr(code, "co_filename", ""))}
+    ours_or_torchs = [
+        [file for file in files if file in own or file.startswith("torch/")] for files in stacks
+    ]
+    if any(own.intersection(files[-1:]) for files in ours_or_torchs):
         return True
     return control().outcome == "crash"
 
@@ -154,8 +188,9 @@ def sendable(remedy: RemedyLike, runner: Runner) -> str | bytes:
         raise FxlabError(
             f"a function cannot be sent from Python {platform.python_version()} to Python {theirs}"
         )
+    code = getattr(getattr(remedy, "func", remedy), "__code__", None)
     try:
-        return cloudpickle.dumps(remedy)
+        return cloudpickle.dumps((remedy, linecache.getlines(code.co_filename) if code else []))
     except Exception as error:
         raise FxlabError(
             f"the remedy cannot be sent to another process ({error}); make its state inside it"

@@ -105,7 +105,7 @@ def install(
 
 
 def uninstall() -> None:
-    """Put back everything that install() changed. Call it while no other thread uses torch."""
+    """Put back everything that install() changed. Call uninstall() while no other thread uses torch."""
     _remove(list(_status | _edits))
 
 

@@ -161,13 +161,15 @@ class Job:
             wait_until(self.ended, 30)
         self.seconds += time.perf_counter() - start
 
-    def answer(self) -> dict[str, Any]:
+    def answer(self, printed: bool = False) -> dict[str, Any]:
         self.wait()
         self._read_new_events()
         events = self._events
         tracebacks = {event["thread"]: event.pop("traceback") for event in events if "traceback" in event}
         status, text = self.read("status"), self.read("answer")
         answer = json.loads(text) if status == "0" and text else self._abnormal_end(status)
+        if printed:
+            answer["printed"] = self.printed()
         if events:
             answer["timeline"] = events
         if tracebacks:

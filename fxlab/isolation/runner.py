@@ -53,11 +53,20 @@ class Runner:
                 self.close()  # which ends every job that is still running
                 raise
 
-    def call(self, entry: str, arguments: dict[str, Any], *, timeout: float, fresh: bool = False) -> Result:
+    def call(
+        self,
+        entry: str,
+        arguments: dict[str, Any],
+        *,
+        timeout: float,
+        fresh: bool = False,
+        printed: bool = False,
+    ) -> Result:
+        """With `printed`, the result also has the end of what the function printed."""
         assert self.environment  # its cost belongs to no experiment
         start = time.perf_counter()
         with self.server(fresh) as server:
-            answer = Job(server, entry, arguments, timeout).answer()
+            answer = Job(server, entry, arguments, timeout).answer(printed)
         return self.result(answer, time.perf_counter() - start)
 
     def result(self, answer: dict[str, Any], seconds: float) -> Result:

@@ -42,6 +42,9 @@ class Lab(Experiments):
     def _done(self, results: Any) -> Any:
         for result in results if isinstance(results, list) else [results]:
             _this_cell.append(result)
+            printed = result.get("printed") if "hazard" in result else None  # by the user's own remedy
+            if printed and printed not in (r.get("printed") for r in _this_cell[:-1]):
+                print(printed, end="")
             if result.get("remedy_raised") and result.detail not in (r.detail for r in _this_cell[:-1]):
                 note(
                     f"The remedy `{result.remedy}` raised an error of its own, so it was not tested:",
@@ -58,7 +61,7 @@ class Lab(Experiments):
         return f"<p><i>{html.escape(text)}</i></p>"
 
     def keep(self, name: str, results: Iterable[dict[str, Any]]) -> Results:
-        """Hand results to the report, which includes them as JSON and CSV."""
+        """Hand `results` to the report, as NAME.json and NAME.csv: keep("mine", [lab.run("rng-rewind")])."""
         kept = results if isinstance(results, Results) else self.gather(results)
         if folder := os.environ.get(RESULTS_VARIABLE):
             kept.header["recorded"] = kept.recorded
@@ -66,13 +69,17 @@ class Lab(Experiments):
         return kept
 
     def recorded(self, name: str) -> Results:
+        """Return the recording of the slow experiment `name`, and say where it was made: recorded("soak")."""
         results = recording(name)
         self.on_gpu(name, say_if_absent=False)
         note(f"{results.provenance}, by `{results.command}`.")
         return self.keep(f"recorded-{name}", results)
 
     def on_gpu(self, name: str, title: str | None = None, say_if_absent: bool = True) -> Results | None:
-        """Show a GPU's recording of this experiment, or the command that would make one."""
+        """Show a GPU's recording of the experiment `name` under a `title`, such as on_gpu("ktok-s").
+
+        If there is none, show the command that would make one, unless `say_if_absent` is false.
+        """
         if (results := gpu_recording(name)) is None:
             if say_if_absent:
                 note(
@@ -93,7 +100,7 @@ class Lab(Experiments):
         return self.keep(f"recorded-{name}-cuda", results)
 
     def slow(self, name: str) -> Results:
-        """An experiment that `full` runs now, and that `quick` takes from its recording."""
+        """Run the slow experiment `name` if the profile is full, or else load its recording: slow("soak")."""
         if not self.full:
             return self.recorded(name)
         results = self.keep(name, SLOW[name](self))
@@ -102,7 +109,10 @@ class Lab(Experiments):
         return results
 
     def check(self, text: str, holds: object, on: Results | None = None) -> None:
-        """Back the prose with something that must hold on every torch. `on` may be a recording."""
+        """Show `text` with a tick if `holds` is true, and raise if not: check("it passed", run.outcome == "ok").
+
+        If `on` is a recording, the tick says that nothing was run now.
+        """
         if not holds:
             raise AssertionError(f"This does not hold on torch {self.torch}: {text}")
         if on is not None and on.recorded:
@@ -111,25 +121,32 @@ class Lab(Experiments):
             note(f"Checked: {text}", ok=True)
 
     def by_luck(self, text: str, holds: object) -> None:
-        """For prose about a run in which nothing is forced."""
+        """Say whether `text` `holds` in a run that forced nothing, and never raise: by_luck("it died", died)."""
         note(
             f"Here {text}." if holds else f"This run differs from the text: it is not so that {text}.",
             None if holds else False,
         )
 
-    def claim(self, text: str, holds: object) -> None:
-        """The same, for something that must hold on the prose's torch. On another, say whether it does."""
-        if holds or self.torch == PROSE_TORCH:
+    def claim(self, text: str, holds: object, torch: str | None = None) -> None:
+        """Like check() on torch 2.11.0. On another release, only say whether `text` `holds`.
+
+        For a cell that ran in the kernel, pass its `torch`: claim("it raised", raised, torch.__version__)
+        """
+        version = (torch or self.torch).partition("+")[0]
+        if holds or version == PROSE_TORCH:
             self.check(text, holds)
         else:
-            note(f"Not so on torch {self.torch}: {text}", ok=False)
+            note(f"Not so on torch {version}: {text}", ok=False)
 
     def title(self, finding: str, topic: str) -> str:
-        """A plot's title states the finding on the prose's torch, and only the topic on another."""
+        """Return the `finding` on torch 2.11.0, and only the `topic` on another: title("It dies", "A race")."""
         return finding if self.torch == PROSE_TORCH else f"{topic}, on torch {self.torch}"
 
     def expect(self, results: Result | Iterable[Result]) -> None:
-        """Check outcomes against those known for this torch. An unknown torch is new, not failed."""
+        """Raise unless `results` have the outcomes recorded for this torch: expect(lab.run("rng-rewind")).
+
+        On a release with no recording, say so and go on.
+        """
         found = [results] if isinstance(results, Result) else list(results)
         known = _expectations(self.torch)
         new, exempt, surprises = 0, [], []
@@ -147,12 +164,15 @@ class Lab(Experiments):
             raise AssertionError(f"Unexpected on torch {self.torch}:\n" + "\n".join(surprises))
         if new:
             note(
-                f"New: no expectation on torch {self.torch} for {new} of these {len(found)}.",
+                f"Not checked: {new} of these {len(found)} have no recorded outcome on torch {self.torch}.",
                 ok=False,
             )
         else:
             agreed = len(found) - len(exempt)
-            note(f"Checked: as expected on torch {self.torch} ({agreed} of {len(found)}).", ok=bool(agreed))
+            note(
+                f"Checked: the same outcome as recorded for torch {self.torch} ({agreed} of {len(found)}).",
+                ok=bool(agreed),
+            )
         if exempt:
             note(f"Not checked, because it depends on the machine: {'; '.join(exempt)}.", ok=False)
 
@@ -165,17 +185,9 @@ def follow_cells(lab: Lab | None = None) -> None:
     """Show progress in slow cells, and after an interrupt leave what had finished in `lab.finished`."""
 
     def ended(cell: Any) -> None:
-        if (
-            cell
-            and isinstance(cell.error_in_exec, KeyboardInterrupt)
-            and _this_cell
-            and (latest := _labs[-1])
-        ):
+        if cell and isinstance(cell.error_in_exec, KeyboardInterrupt) and (latest := _labs[-1]):
             latest.finished = latest.gather(_this_cell)
-            note(
-                f"Interrupted. The {len(_this_cell)} experiments that had finished are in `lab.finished`.",
-                False,
-            )
+            note(f"Interrupted. `lab.finished` has the {len(_this_cell)} experiments that had ended.", False)
         _this_cell.clear()
 
     if not _labs and (shell := get_ipython()):

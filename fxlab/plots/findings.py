@@ -68,13 +68,13 @@ def crash_rates(results: Results, title: str) -> Plot:
         plot.alt += f" {arm}: {crashes} of {runs} crashed{others}."
     axes.set_yticks(range(len(arms)), map(wrapped, arms))
     axes.set_xticks([0, 0.5, 1], ["0", "50%", "100%"])
-    tidy(axes, xlim=(-0.03, 1.03), ylim=(len(arms) - 0.5, -0.5), xlabel="runs with a death")
+    tidy(axes, xlim=(-0.03, 1.03), ylim=(len(arms) - 0.5, -0.5), xlabel="runs in which a thread died")
     return plot
 
 
 @responsive
 def sweep(results: Results, title: str) -> Plot:
-    """A panel for each remedy, and a column for each function in which the compile was parked."""
+    """A panel for each remedy, and a column for each function in which the compile was paused."""
     alt = " ".join(
         f"{result.remedy}: {result.outcome} over {len(result.stops)} stops. {result.detail}."
         for result in results
@@ -88,8 +88,8 @@ def sweep(results: Results, title: str) -> Plot:
             outcomes = [stop[task] for stop in result.stops]
             _strip(axes, row - 0.4, 0.8, [OUTCOME_COLOURS[outcome] for outcome in outcomes])
             seen.update({outcome: OUTCOME_COLOURS[outcome] for outcome in outcomes})
-        axes.set_yticks([-0.7, *range(len(TASKS))], ["parked in", *TASKS])
-        axes.set_title(f"{result.remedy}: {len(result.stops)} stops", loc="left", fontsize=9.5)
+        axes.set_yticks([-0.7, *range(len(TASKS))], ["paused in", *TASKS])
+        axes.set_title(f"{result.remedy}: {len(result.stops)} pauses", loc="left", fontsize=9.5)
         tidy(axes, xlim=(-0.5, len(result.stops)), ylim=(len(TASKS) - 0.5, -1))
     panels[-1].set_xlabel("functions, in order of first entry")
     keys = {**PART_COLOURS, **seen}

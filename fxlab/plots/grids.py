@@ -18,13 +18,22 @@ MEANINGS = {
     "n/a": "n/a: needs other hardware or another torch",
     "invalid": "invalid: the test does not apply, and proves nothing",
     "bug": "bug: the remedy itself raised; see its traceback",
-    "ok*": "ok*: the bystander had to wait",
+    "ok*": "ok*: right, but the second thread had to wait for the first",
 }
 
 
 @responsive
 def grid(results: Results, title: str = "Outcomes", rows: str = "remedy", columns: str = "hazard") -> Plot:
-    """A cell for each pair of values of two keys. Of several results it shows the commonest failure."""
+    """Draw outcomes as a grid. A cell with several results shows the commonest failure.
+
+    Args:
+        results: as fxlab.matrix returns them.
+        title: the figure's title.
+        rows, columns: the two keys of a result that choose its cell.
+
+    Example:
+        fxlab.plots.grid(fxlab.matrix(remedies=["none", "guard"]))
+    """
     require_results(results, "fxlab.matrix", rows, columns, "outcome")
     most = MOST_COLUMNS // 3 if is_narrow() else MOST_COLUMNS
     if len({result[columns] for result in results}) > max(most, len({r[rows] for r in results})):

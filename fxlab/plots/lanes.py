@@ -61,7 +61,7 @@ def timeline(result: Result | Results, title: str | None = None) -> Plot:
             ):
                 del spans[-1 if event["kind"] == "end" else 0 :]
             for depth, what in enumerate(spans if row >= -1 else []):
-                inner = what.startswith(("parked", "trace "))
+                inner = what.startswith(("paused", "parked", "trace "))
                 ends = [tops[row] + 0.75 if row >= 0 else 0, min(tops[row + 1] + 0.75, tops[-1])]
                 axes.plot(
                     [x, x],

@@ -57,29 +57,43 @@ def _span(results: Results, key: str) -> str:
 
 
 @responsive
-def throughput(results: Results, title: str = "Steady-state throughput") -> Plot:
-    """A bar for each arm's median, and a dot for each timed slice. A failed run has no bar, and says why."""
+def throughput(results: Results, title: str = "Steady-state throughput", baseline: str | None = None) -> Plot:
+    """Draw a bar for each remedy's speed, and a dot for each timed slice. A failed run says why it has none.
+
+    Args:
+        results: as fxlab.bench returns them.
+        title: the figure's title.
+        baseline: the run that ratios are against. By default, the guard's.
+
+    Example:
+        fxlab.plots.throughput(fxlab.bench(["guard", "eager"]))
+    """
     require_results(results, "fxlab.bench", "workload", "remedy", "outcome", "ktok_s")
     key = "arm" if all("arm" in result for result in results) else "remedy"
     arms = {name: results.where(**{key: name}) for name in dict.fromkeys(result[key] for result in results)}
-    baseline = next(
+    baseline = baseline or next(
         (name for name, runs in arms.items() if key == "arm" and name.startswith("guard") and slices(runs)),
         None,
     )
-    source = "Bars: medians; yellow if some calls silently ran unfused. Dots: timed slices."
-    if baseline:
-        source += f" Ratio: against '{baseline}' in the same turns, which offsets the machine's drift."
+    source = "Dots: timed slices. Yellow: some calls silently ran uncompiled. "
+    paired = (
+        f"Ratio: the median over rounds, against '{baseline}' in the same round. Bars: its speed times that."
+    )
+    source += paired if baseline else "Bars: medians."
     source += f"\nWorkload: {results[0].workload}{wrapper_of(results)}. {results.provenance}."
-    headings = ["Ktok/s", "ratio", "graphs", "eager\ncalls", "alive"][: 2 if is_narrow() else None]
+    headings = ["Ktok/s", "ratio", "graphs", "eager\ncalls", "threads\nalive"][: 2 if is_narrow() else None]
     lines = max(wrapped(name).count("\n") + 1 for name in arms)
     plot = new_plot(title, source, "", 9, 1.0 + max(0.34, 0.17 * lines) * len(arms))
     axes, numbers = plot.subplots(1, 2, sharey=True, width_ratios=[3, 2])
     top = max(slices(results), default=1.0)
     for row, (name, runs) in enumerate(arms.items()):
         rates = slices(runs)
-        failed = _draw_bar(axes, row, runs, rates, top)
-        median = f"{statistics.median(rates):.3g}" if rates else "-"
         ratio = speed_ratio(results, name, baseline) if baseline else None
+        speed = statistics.median(rates) if rates else 0
+        if baseline and ratio and ratio.pairs:  # so that a bar and its ratio cannot disagree
+            speed = statistics.median(slices(arms[baseline])) * ratio.median
+        failed = _draw_bar(axes, row, runs, speed, top)
+        median = f"{speed:.3g}" if rates else "-"
         cells = [median, f"{ratio.median:.2f}" if ratio and ratio.pairs else "-"]
         cells += [_span(runs, count) for count in ("compiles", "eager_calls", "survivors")]
         for column, cell in enumerate(cells[: len(headings)]):
@@ -94,13 +108,13 @@ def throughput(results: Results, title: str = "Steady-state throughput") -> Plot
     return plot
 
 
-def _draw_bar(axes: Any, row: int, runs: Results, rates: list[float], top: float) -> str:
+def _draw_bar(axes: Any, row: int, runs: Results, speed: float, top: float) -> str:
     """Returns how the arm's runs failed, if any did."""
     failures = Counter(run.outcome for run in runs if run.ktok_s is None)
     failed = ", ".join(f"{outcome} in {count} of {len(runs)}" for outcome, count in failures.items())
-    if rates:
+    if rates := slices(runs):
         colour = PALE if failed else YELLOW if "uncompiled" in runs.outcomes() else SKY
-        axes.barh(row, statistics.median(rates), 0.66, color=colour)
+        axes.barh(row, speed, 0.66, color=colour)
         axes.plot(rates, [row] * len(rates), ".", color="black", markersize=3, alpha=0.55)
     if failed:
         marker, ink = ("_", GREY) if failures.keys() <= {"unavailable", "invalid"} else ("X", RED)
@@ -201,8 +215,8 @@ def scaling(results: Results, title: str) -> Plot:
 
 
 @responsive
-def losses(results: Results, title: str) -> Plot:
-    plot = new_plot(title, f"Mean over the drafters. {results.provenance}.", "", 6.5, 2.8)
+def losses(results: Results, title: str, unit: str = "nats per byte") -> Plot:
+    plot = new_plot(title, f"Mean over the trainers. {results.provenance}.", "", 6.5, 2.8)
     axes = plot.subplots()
     steps = min(len(own) for result in results for own in result.losses)
     for (colour, dashes), result in zip(THREAD_STYLES, results, strict=False):
@@ -210,5 +224,5 @@ def losses(results: Results, title: str) -> Plot:
         axes.plot(mean, dashes, color=colour, label=literal(result.arm), linewidth=2)
         plot.alt += f" {result.arm}: from {mean[0]:.2f} to {mean[-1]:.2f}."
     axes.legend(frameon=False)
-    tidy(axes, xlabel="step", ylabel="loss (nats per byte)")
+    tidy(axes, xlabel="step", ylabel=f"loss ({unit})")
     return plot

@@ -9,6 +9,7 @@ WARM                    "process" or "cache": compile the first shape before the
 from __future__ import annotations
 
 import importlib
+import linecache
 import pickle
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -35,6 +36,7 @@ WORKAROUNDS = (
 )
 REMEDIES = ("none", *STRATEGIES, *WORKAROUNDS, "guard")
 MOMENTS = ("before-import", "after-import", "after-wrap")
+SENT_FILE = "<dynamic-code>"  # the file name that cloudpickle gives a function
 
 
 def module_name(remedy: str) -> str:
@@ -71,4 +73,12 @@ def load(remedy: str | bytes, when: str = "after-import", options: dict[str, Any
     """By id, or from a pickled function."""
     if isinstance(remedy, str):
         return Remedy(importlib.import_module(f"{__name__}.{module_name(remedy)}"), when, options or {})
-    return Remedy(SimpleNamespace(patch=lambda **given: pickle.loads(remedy)(**given)), when, options or {})
+
+    def patch(**given: Any) -> None:
+        function, lines = pickle.loads(remedy)
+        code = getattr(getattr(function, "func", function), "__code__", None)
+        name = code.co_filename if code else SENT_FILE
+        linecache.cache[name] = 0, None, lines, name  # or its tracebacks would show no source lines
+        function(**given)
+
+    return Remedy(SimpleNamespace(patch=patch), when, options or {})

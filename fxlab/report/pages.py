@@ -14,11 +14,11 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
-from .. import plots, source
-from ..experiment.recordings import recording
+from .. import ledger
+from ..experiment.catalogue import FOR_GPUS
+from ..experiment.recordings import gpu_recording, recording
 from ..intervals import speed_ratio
-from ..plots.cold_start import tokens_done
-from ..remedies import REMEDIES, module_name
+from ..plots import headline
 from ..results import Results, load
 from ..showing import with_code
 from .execute import Executed
@@ -81,20 +81,19 @@ def _front_page(results: Path) -> dict[str, Any]:
         found.recorded = bool(found.header.get("recorded"))
         return found
 
-    race, goals, overhead = best("headline"), best("goals"), best("overhead")
-    figures = [
-        tokens_done(race, "Three threads meet a recompile: who survives it, and how fast?"),
-        plots.throughput(race, "The same runs, in steady state"),
-    ]
+    race, matching, overhead = best("headline"), best("matching-processes"), best("overhead")
+    hazards = recording("whole-grid").where(torch="2.11.0")
+    chart = headline.remedies(race, hazards, "Three threads meet a recompile: who survives it, and how fast?")
+    calls = [row for row in overhead[0].rows if row["arm"] == "guard" and row["call"] != "draw"]
+    on_gpus = [found for name in FOR_GPUS if (found := gpu_recording(name))]
     return {
-        "figures": [Markup(figure._repr_html_()) for figure in figures],
-        "remedies": {name: source.summary_of(f"remedies/{module_name(name)}.py") for name in REMEDIES},
-        "added": max(row["ratio"] for row in overhead[0].rows if row["arm"] == "guard") - 1,
-        "against_processes": {
-            wrapper: speed_ratio(goals, f"guard, {wrapper} wrapper", f"processes, {wrapper} wrapper").median
-            for wrapper in ("default", "C++")
-        },
-        "cost_provenance": goals.provenance,
+        "chart": Markup(chart._repr_html_()),
+        "added": max(row["ratio"] for row in calls) - 1,
+        "plain_speed": speed_ratio(matching, "threads", "processes").median,
+        "released_speed": speed_ratio(matching, "threads, release_gil", "processes").median,
+        "cost_provenance": matching.provenance,
+        "open_cases": sum(entry["state"] == "open" for entry in ledger.entries()),
+        "gpus": sorted({found.environment["gpus"][0] for found in on_gpus}),
     }
 
 

@@ -43,6 +43,8 @@ def earlier_report(folder: Path, results: Path) -> list[Executed]:
         if not (path := results / Path(name).name).exists():
             path.write_text(json.dumps({**json.loads(text), "recorded": True}))
     pages = manifest.get("pages", [])
+    for page in pages:  # an older fxlab left the run's paths there
+        page["notebook"]["metadata"].pop("papermill", None)
     return [Executed(Path(p["name"]).name, nbformat.from_dict(p["notebook"]), p["error"], 0) for p in pages]
 
 

@@ -24,7 +24,7 @@ from .jupyter import shipped_notebooks
 LANES = 2
 STOP_SECONDS = 30
 # The shipped notebooks that time nothing in the quick profile; slowest first, so the lanes end together.
-UNTIMED = ("06", "02", "04", "03", "00", "05", "08", "10", "09", "01")
+UNTIMED = ("06", "02", "04", "03", "05", "12", "08", "10", "09", "01", "00")
 
 
 def untimed(paths: list[Path], profile: str, device: str) -> list[Path]:

@@ -16,6 +16,7 @@ _WORDY_ATTRIBUTE = re.compile(r'(?:(?<= alt=")|(?<= title=")|(?<= href="))(?!dat
 
 
 def share_notebook(notebook: Any) -> None:
+    notebook.metadata.pop("papermill", None)  # it holds the run's paths
     for cell in notebook.cells:
         if cell.cell_type != "code":
             continue

@@ -98,7 +98,7 @@ class Stage:
     def park(self, where: str) -> None:
         """The gate. The holder stays here until the bystander is through, or has to wait for it."""
         self._reached = True
-        self.note(f"parked {where}", "begin")
+        self.note(f"paused {where}", "begin")
         self._bystander_may_start.set()
         if not self.one_thread:
             why = gates.hold(self._holder_may_go.is_set, self._bystanders, self.patience)
@@ -107,14 +107,14 @@ class Stage:
                 self.note("waits on a lock", thread=self._bystanders[0].name)
             elif why == "slow":
                 self.failures.append(("", Invalid("the bystander neither finished nor waited on a lock")))
-        self.note(f"parked {where}", "end")
+        self.note(f"paused {where}", "end")
 
     def park_in_next_trace(self) -> None:
         gates.in_next_trace(lambda: self.park("in Tracer.trace"))
 
     def outlast_holder(self, until: threading.Event | None = None) -> None:
         """The bystander's gate: let the holder go, and stay here until it has finished, or says so."""
-        self.note("outlasts the holder")
+        self.note("pauses until the holder has finished")
         self._holder_may_go.set()
         if not (until or self._holder_done).wait(self.patience):
             self.failures.append(("", Invalid("the holder did not finish while the bystander stayed")))
@@ -158,7 +158,8 @@ class Stage:
     def fail(self, error: BaseException) -> None:
         self.failures.append((threading.current_thread().name, error))
         if isinstance(error, Outcome):
-            self.note(str(error), "error")
+            cause = error.__cause__ and {"traceback": "".join(traceback.format_exception(error.__cause__))}
+            self.note(str(error), "error", **cause or {})
         else:
             self.note(summary(error), "error", traceback=traceback.format_exc())
 

@@ -114,7 +114,7 @@ def perform(remedy: str, cache_folder: str, every: int = 1) -> dict[str, Any]:
     for thread in threads:
         thread.join(PATIENCE)
     if not stops or any(thread.is_alive() for thread in threads):
-        raise Invalid("the compile was never parked, or a bystander never finished")
+        raise Invalid("the compile was never paused, or a bystander never finished")
     bystander.mark_rewound_draws()
     found = {**stage.outcome(), "stops": stops, "tracebacks": stage.tracebacks}
     for outcome in ("invalid", "wrong", "crash"):

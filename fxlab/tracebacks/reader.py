@@ -26,7 +26,7 @@ class BadArgument(FxlabError, TypeError):
 
 
 def triage(*logs: str | os.PathLike[str]) -> Triage:
-    """Say of each failure in the files `logs` whether it is one of torch's thread bugs. "-" is standard input.
+    """Say whether each failure in the files `logs` is one of torch's thread bugs. "-" is standard input.
 
     Example: [finding.verdict for finding in fxlab.triage("train.log")]
     """
