@@ -1,8 +1,9 @@
 # Every target does its own set-up, given Python 3.11+ and a C++ compiler.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: report lab test lint record notebooks setup
+.PHONY: report lab test-fast test test-all lint record notebooks setup
 
 report: setup
 	$(BIN)/fxlab report $(ARGS)
@@ -10,8 +11,14 @@ report: setup
 lab: setup
 	$(BIN)/fxlab lab $(ARGS)
 
+test-fast: setup
+	$(PYTEST) -m fast $(ARGS)
+
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-all: setup
+	$(PYTEST) --everything $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -206,6 +206,6 @@ def _torch_folder(folder: Folder) -> Path:
 
 
 def diff_of(diff: str, *functions: str) -> str:
-    """The parts of a `diff` from guard.diff() that change these `functions`: diff_of(text, "Tracer.trace")."""
+    """The parts of the guard's `diff` that change these `functions`: diff_of(text, "Tracer.trace")."""
     parts = re.split(r"(?m)^(?=--- |# )", diff)
     return "".join(part for part in parts if part.partition("\n")[0].endswith(functions))

@@ -18,6 +18,7 @@ OPT_IN = {
     "other_python": "FXLAB_TEST_PYTHON",
     "released": "FXLAB_TEST_RELEASED",
 }
+SHARE_A_FIXTURE = ("test_notebooks", "test_installed")  # a costly one, so each file stays on one worker
 OTHER_TORCHES = os.environ.get("FXLAB_TEST_TORCH", "").split() or ["2.13.0", "2.16.0"]
 OTHER_PYTHONS = os.environ.get("FXLAB_TEST_PYTHON", "").split()  # each with a torch of its own
 
@@ -42,6 +43,7 @@ def pytest_addoption(parser):
     parser.addoption("--everything", action="store_true", help="run the tests of every tier")
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         return all(os.environ.get(OPT_IN[mark.name]) for mark in item.iter_markers() if mark.name in OPT_IN)
@@ -49,8 +51,11 @@ def pytest_collection_modifyitems(config, items):
     if not config.option.everything and not config.option.markexpr:
         config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
         items[:] = filter(is_wanted, items)
-    # The notebooks take as long as all the rest, so they start first, on a worker of their own.
-    items.sort(key=lambda item: item.path.name != "test_notebooks.py")
+    for item in items:
+        if item.path.stem in SHARE_A_FIXTURE:
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    # The longest start first, so that the workers end together.
+    items.sort(key=lambda item: item.path.stem not in ("test_notebooks", "test_throughput"))
 
 
 @pytest.fixture(scope="session", params=interpreters())

@@ -7,16 +7,17 @@ from urllib.parse import unquote, urlparse
 
 import nbformat
 import pytest
-from conftest import ROOT, SLOW, fxlab, slow_only
+from conftest import ROOT, fxlab
 
 from fxlab import load
+from fxlab.experiment.scripts import run_script
 from fxlab.privacy import scrub
 from fxlab.report.refresh import stamp
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-# The throughput notebook takes nearly as long as all the rest. test_dflash.py has a small benchmark.
-RUN = [path.stem for path in NOTEBOOKS if SLOW or path.stem != "07_throughput"]
-COMMAND = ["report", "--device", "cpu", *([] if SLOW else RUN)]
+# The throughput notebook takes nearly as long as all the rest, so test_throughput.py runs it, smaller.
+RUN = [path.stem for path in NOTEBOOKS if path.stem != "07_throughput"]
+COMMAND = ["report", "--device", "cpu", *RUN]
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +33,7 @@ def found(report):
     return lambda name: load(report / "results" / f"{name}.json")
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_committed_with_parameters_and_with_the_outputs_of_its_own_code(path):
     notebook = nbformat.read(path, 4)
@@ -40,6 +42,7 @@ def test_committed_with_parameters_and_with_the_outputs_of_its_own_code(path):
     assert not re.search(r"(?<![\w/+…~])/(home|root|tmp|work|usr|opt)/\w", path.read_text())
 
 
+@pytest.mark.fast
 def test_the_stamp_notices_a_change_and_the_notebooks_are_small():
     notebook = nbformat.read(NOTEBOOKS[2], 4)
     next(cell for cell in notebook.cells if cell.cell_type == "code").source += "\n1"
@@ -52,6 +55,15 @@ def test_the_cell_for_a_bug_report_is_the_script_that_runs_guarded(found):
     assert "fxlab" not in script
     assert script in [cell.source for cell in nbformat.read(NOTEBOOKS[2], 4).cells]
     assert [result.outcome for result in found("guarded-race")] == ["crash", "ok"]
+
+
+@pytest.mark.extended
+def test_the_edits_to_that_cell_that_a_reader_will_make():
+    script = (ROOT / "data" / "examples" / "race.py").read_text()
+    new_shape = script.replace('returned", warm(torch.ones(2))', 'returned", warm(torch.ones(3, 3))')
+    assert "returned tensor([[" in run_script(new_shape, "guard").printed
+    no_trace = run_script(script.replace('"aot_eager"', '"eager"'), timeout=30)
+    assert (no_trace.outcome, no_trace.printed.strip()) == ("ok", "the compile never reached the gate")
 
 
 VERDICTS = {
@@ -154,25 +166,16 @@ def test_fix(found):
     assert [result.outcome for result in found("sweep-live")] == ["crash", "ok"]
 
 
-@slow_only
-def test_throughput(found):
-    dead = {run.arm for run in found("headline") if run.outcome == "crash"}
-    assert dead == {
-        *("none", "local-wrapper", "module-getattr", "module-replace", "module-proxy"),
-        *("first-call-lock", "warm-up", "warm-cache"),
-    }
-    for run in [*found("headline"), *found("train")]:
-        assert run.peak_memory_mb > 100
-        assert (run.ktok_s is None) == (run.outcome == "crash") == (run.survivors < 3)
-    assert found("headline").where(remedy="eager")[0].compiles == 0
-    assert found("train").where(remedy="guard")[0].eager_calls == 0
-    assert found("hunt-live").where(per_thread_graphs=True)[0].outcome == "uncompiled"
+def test_own_rng_and_the_gil(found):
+    serial, own, shared = (result.losses for result in found("own-rng"))
+    assert own == serial != shared
+    assert [(run.release_gil, run.outcome) for run in found("gil")] == [(False, "ok")] * 2 + [(True, "ok")]
 
 
 def test_crash_log(found):
     assert {row.verdict for row in found("triage")} == {"thread-bug", "unknown", "not-a-race", "inconclusive"}
-    for failure in found("watched")[0].failures:
-        assert failure["kind"] != "race-error" or failure["culprit"] not in (None, failure["thread"])
+    races = [failure for failure in found("watched")[0].failures if failure["kind"] == "race-error"]
+    assert races and all(failure["culprit"] not in (None, failure["thread"]) for failure in races)
 
 
 def test_versions(found):
@@ -183,7 +186,7 @@ def test_results_come_as_json_and_csv_and_name_nobody(report):
     assert {path.stem for path in report.glob("results/*.json")} == {
         path.stem for path in report.glob("results/*.csv")
     }
-    for path in [*report.glob("*.html"), *report.glob("results/*")]:
+    for path in [*report.glob("*.html"), *report.glob("results/*"), report / ".fxlab-report.json"]:
         text = re.sub(r"base64,[\w+/=]+", "", path.read_text())
         assert not re.search(rf"{Path.home()}/|{ROOT}|/tmp/\w", text), path
         words = re.sub(r"(?s)<style>.*?</style>|<[^<>]*>", " ", text)
@@ -208,7 +211,7 @@ def test_page_in_a_browser_at_phone_width(report, browser, name):
     assert [link for link in links if not link.exists()] == []
     images = page.eval_on_selector_all("img", "all => all.map(i => [i.alt.length, i.naturalWidth])")
     assert all(alt > 20 and width > 0 for alt, width in images)
-    assert images or name == "01_read_the_source"
+    assert images or name[:2] in ("01", "12")
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     # Each chart is the narrow drawing, whole, and large enough for its 8 pt type to be 10 px.
     charts = page.eval_on_selector_all(
@@ -220,7 +223,7 @@ def test_page_in_a_browser_at_phone_width(report, browser, name):
         assert 8 / 72 * 200 * width / natural_width >= 10
     if name == "index":
         assert (
-            page.get_by_text("Left open.").locator("..").evaluate("p => p.getBoundingClientRect().bottom")
+            page.get_by_text("What is open.").locator("..").evaluate("p => p.getBoundingClientRect().bottom")
             < 800
         )
         assert {link.stem for link in links} >= set(RUN)

@@ -200,3 +200,15 @@ def test_plain_papermill_names_a_bad_parameter(tmp_path, name, value, message):
     )
     assert done.returncode == 1
     assert message in done.stderr
+
+
+@pytest.mark.extended
+def test_notebook_10_runs_a_script_in_its_own_folder_and_writes_its_page(script, tmp_path):
+    job = script("print(open('beside.txt').read())")
+    (tmp_path / "beside.txt").write_text("found beside the script")
+    (tmp_path / "elsewhere").mkdir()
+    parameters = ["-p", "script", job, "-p", "output", tmp_path / "page"]
+    command = ["-m", "papermill", ROOT / "notebooks" / "10_check_your_script.ipynb", "out.ipynb", *parameters]
+    done = run_python(sys.executable, *command, cwd=tmp_path / "elsewhere")
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "found beside the script" in (tmp_path / "page" / "check.html").read_text()

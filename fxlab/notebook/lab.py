@@ -57,7 +57,7 @@ class Lab(Experiments):
         text = self.gather([{"device": self.device}]).provenance
         text += f"; profile {self.profile}; run on {date.today()}."
         if self.torch != PROSE_TORCH:
-            text += f" The prose is about torch {PROSE_TORCH}; the outputs are what torch {self.torch} did."
+            text += f" The text describes torch {PROSE_TORCH}; the outputs are what torch {self.torch} did."
         return f"<p><i>{html.escape(text)}</i></p>"
 
     def keep(self, name: str, results: Iterable[dict[str, Any]]) -> Results:
@@ -109,7 +109,7 @@ class Lab(Experiments):
         return results
 
     def check(self, text: str, holds: object, on: Results | None = None) -> None:
-        """Show `text` with a tick if `holds` is true, and raise if not: check("it passed", run.outcome == "ok").
+        """Show `text` with a tick if `holds` is true, and raise if not: check("it died", died).
 
         If `on` is a recording, the tick says that nothing was run now.
         """
@@ -121,7 +121,7 @@ class Lab(Experiments):
             note(f"Checked: {text}", ok=True)
 
     def by_luck(self, text: str, holds: object) -> None:
-        """Say whether `text` `holds` in a run that forced nothing, and never raise: by_luck("it died", died)."""
+        """Say whether `text` `holds` in an unforced run, and never raise: by_luck("it died", died)."""
         note(
             f"Here {text}." if holds else f"This run differs from the text: it is not so that {text}.",
             None if holds else False,
@@ -139,7 +139,7 @@ class Lab(Experiments):
             note(f"Not so on torch {version}: {text}", ok=False)
 
     def title(self, finding: str, topic: str) -> str:
-        """Return the `finding` on torch 2.11.0, and only the `topic` on another: title("It dies", "A race")."""
+        """Return the `finding` on torch 2.11.0, and the `topic` on another: title("It dies", "A race")."""
         return finding if self.torch == PROSE_TORCH else f"{topic}, on torch {self.torch}"
 
     def expect(self, results: Result | Iterable[Result]) -> None:

@@ -53,9 +53,9 @@ def remedies(runs: Results, hazards: Results, title: str) -> Plot:
     judged = [(*judge(run, hazards), run) for run in runs]
     guard_speed = statistics.median(slices(runs.where(arm="guard")) or [0])
     source = (
-        "The remedies take turns on the machine, in rounds. A bar is the median ratio to the guard in the same "
-        "round, times the guard's median speed. Lines are 95% intervals: where one crosses the dashes, this run "
-        f"cannot tell that speed from the guard's.\n{runs.provenance}{wrapper_of(runs)}. "
+        "The remedies take turns on the machine, in rounds. A bar is the median ratio to the guard in the "
+        "same round, times the guard's median speed. Lines are 95% intervals: where one crosses the dashes, "
+        f"this run cannot tell that speed from the guard's.\n{runs.provenance}{wrapper_of(runs)}. "
         f"Why a remedy is unsafe: {hazards.provenance}."
     )
     row_height = 0.62 if is_narrow() else 0.36

@@ -1,0 +1,33 @@
+"""The throughput notebook through papermill. Only its structure is tested, since a test must time nothing."""
+
+import sys
+
+import pytest
+from conftest import ROOT, run_python, tiered
+
+from fxlab import load
+from fxlab.results import RESULTS_VARIABLE
+
+DIE = {"none", "local-wrapper", "module-getattr", "module-replace", "module-proxy"}
+DIE |= {"first-call-lock", "warm-up", "warm-cache"}
+
+
+@pytest.mark.parametrize("size", tiered(["small", "normal"], default=["small"]))
+def test_throughput(size, tmp_path):
+    notebook, parameters = (
+        ROOT / "notebooks" / "07_throughput.ipynb",
+        ["-p", "size", size, "-p", "device", "cpu"],
+    )
+    options = {"cwd": tmp_path, "env": {RESULTS_VARIABLE: str(tmp_path)}, "timeout": 2400}
+    done = run_python(sys.executable, "-m", "papermill", notebook, "out.ipynb", *parameters, **options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    headline, train, hunt = (load(tmp_path / f"{name}.json") for name in ("headline", "train", "hunt-live"))
+    assert {run.arm for run in headline if run.outcome == "crash"} == (
+        DIE if size == "normal" else {"module-proxy"}
+    )
+    for run in [*headline, *train]:
+        assert run.peak_memory_mb > 100
+        assert (run.ktok_s is None) == (run.outcome == "crash") == (run.survivors < 3)
+    assert [run.compiles for run in headline.where(remedy="eager")] == [0] * (size == "normal")
+    assert train.where(remedy="guard")[0].eager_calls == 0
+    assert hunt.where(per_thread_graphs=True)[0].outcome == "uncompiled"

@@ -1,0 +1,52 @@
+"""Each "Try it" runs in a fresh kernel, after only its notebook's parameters and set-up."""
+
+import re
+
+import nbformat
+import pytest
+from conftest import ROOT
+
+from fxlab.report.execute import execute
+
+# Part of what each must show.
+SHOWS = {
+    "01": "patch_method",
+    "02": "symbolically trace",
+    "03": "patched",
+    "04": ">3</td>",
+    "05": "math.pow",
+    "06": "waits on a lock",
+    "07": "lock-every-call: ",
+    "08": "thread-bug",
+    "09": "none: mask-vs-compile crash",
+    "10": "still-at-risk",
+    "11": "[[0.",
+}
+TRY_IT = re.compile(r"(?s)\*\*Try it\.\*\*(?:.*?```python\n(.*?)```)?")
+TIERS = {"04": pytest.mark.slow, "07": pytest.mark.slow, "09": pytest.mark.other_torch}
+
+
+def cells(number):
+    (path,) = (ROOT / "notebooks").glob(f"{number}_*.ipynb")
+    return nbformat.read(path, 4).cells
+
+
+@pytest.mark.fast
+def test_every_try_it_has_code_that_is_tested():
+    numbers = sorted(path.name[:2] for path in (ROOT / "notebooks").glob("*.ipynb"))
+    found = [(n, bool(code)) for n in numbers for cell in cells(n) for code in TRY_IT.findall(cell.source)]
+    assert found == [(number, True) for number in SHOWS]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("number", [pytest.param(number, marks=TIERS.get(number, [])) for number in SHOWS])
+def test_try_it(number, tmp_path):
+    set_up = [cell for cell in cells(number) if cell.cell_type == "code"][:2]
+    (code,) = TRY_IT.findall(cells(number)[-1].source)
+    notebook = nbformat.v4.new_notebook(cells=[*set_up, nbformat.v4.new_code_cell(code)])
+    notebook.metadata.language_info = {"name": "python"}
+    nbformat.write(notebook, tmp_path / "try.ipynb")
+    (tmp_path / "out").mkdir()
+    page = execute(tmp_path / "try.ipynb", {"device": "cpu"}, tmp_path / "out", progress_bar=False)
+    assert page.error is None
+    assert SHOWS[number] in str(page.notebook.cells[-1].outputs)
