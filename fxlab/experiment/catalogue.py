@@ -305,7 +305,7 @@ def compile_modes(lab: Experiments) -> Results:
     pairs = [("force-compile", "normal"), *itertools.product(["guard"], modes)]
     folder = lab.kernel_cache()
     latencies = [
-        lab.study("latency", remedy=r, compile_mode=m, cache_folder=folder, rounds=4) for r, m in pairs
+        lab.study("latency", remedy=r, compile_mode=m, cache_folder=folder, rounds=20) for r, m in pairs
     ]
     arms = [{"arm": mode, "remedy": "guard", "compile_mode": mode, "release_gil": True} for mode in modes]
     return lab.gather([*latencies, *lab.bench(arms, cpp_wrapper=False, slices=2)])

@@ -12,7 +12,7 @@ from ..dflash.process_setup import configure_process
 from ..dflash.settings import Settings
 from ..rig.child import set_up
 
-PAUSE_SECONDS, IDLE_SECONDS, WAIT_SECONDS = 0.002, 2.0, 300
+PAUSE_SECONDS, IDLE_SECONDS, WAIT_SECONDS = 0.002, 0.3, 300
 
 
 def perform(remedy: str, compile_mode: str, cache_folder: str, rounds: int) -> dict[str, Any]:
@@ -23,7 +23,9 @@ def perform(remedy: str, compile_mode: str, cache_folder: str, rounds: int) -> d
     torch._inductor.config.fx_graph_cache = False  # or only the first round would compile
     layer = torch.nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0).requires_grad_(False)
     warm, x = torch.compile(lambda x: layer(x), backend="aot_eager"), torch.ones(16, 1, 64)
-    cold = torch.compile(lambda x: layer(x) + 1, dynamic=False)
+    # Each new `number` compiles the same graph again. Its C++ is reused, so no round waits idly for g++.
+    cold = torch.compile(lambda x, number: layer(x) + 1 if number >= 0 else x, dynamic=False)
+    torch._dynamo.config.recompile_limit = rounds + 1
     warm(x)
     times: dict[str, list[float]] = {"idle": [], "beside a compile": []}
 
@@ -35,13 +37,13 @@ def perform(remedy: str, compile_mode: str, cache_folder: str, rounds: int) -> d
             warm(x)
             into.append(1000 * (time.perf_counter() - due))
 
-    cold(x)  # the first compile also imports much of Inductor
+    cold(x, rounds)  # the first compile also imports much of Inductor, and builds the C++
     with ThreadPoolExecutor(1) as server:
-        for length in range(17, 17 + rounds):
+        for number in range(rounds):
             for state, into in times.items():
                 serving = server.submit(serve, into, stop := threading.Event())
                 try:
-                    time.sleep(IDLE_SECONDS) if state == "idle" else cold(torch.ones(length, 1, 64))
+                    time.sleep(IDLE_SECONDS) if state == "idle" else cold(x, number)
                 finally:
                     stop.set()
                 serving.result(WAIT_SECONDS)
