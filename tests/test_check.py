@@ -6,12 +6,13 @@ import sys
 
 import psutil
 import pytest
-from conftest import ROOT, fxlab, tiered
+from conftest import ROOT, fxlab, interpreters, release, tiered
 from jobs import AT_RISK, CORRECT, HEAD
 
 from fxlab import FxlabError, ledger, load
 from fxlab.experiment.checks import check, open_record
 from fxlab.experiment.scripts import cases
+from fxlab.isolation.runner import runner_for
 
 EXAMPLES = ROOT / "data" / "examples"
 FIELD = ROOT / "tests" / "jobs_from_the_field"
@@ -34,9 +35,9 @@ def test_a_lucky_server_needs_the_guard_and_gets_a_page(tmp_path):
     assert (done.returncode, result["verdict"]) == (1, "needs-guard"), done.stderr
     first = result["findings"][0]
     assert first["culprit"] not in (None, first["thread"])
-    assert first["line"].startswith("lucky_server.py:8: score = ")
+    assert first["line"].startswith("lucky_server.py:14: requests.append(pool.submit(")
     page = (tmp_path / "check.html").read_text()
-    assert all(part in page for part in ("needs-guard", "lucky_server.py:8", "fxlab.guard.install()"))
+    assert all(part in page for part in ("needs-guard", "lucky_server.py:14", "fxlab.guard.install()"))
     assert (page.count("<img"), str(tmp_path) in page) == (2, False)
     assert load(tmp_path / "check.json")[0].verdict == "needs-guard"
 
@@ -110,9 +111,11 @@ def test_a_seed_clash_needs_no_compile_and_one_seed_is_none(script, where, found
     assert kinds(checked(job, guarded_only=True), "guarded") == found
 
 
-def test_a_thread_that_is_told_that_it_compiles(each_torch):
-    result = checked(FIELD / "asks_is_compiling.py", python=each_torch.python)
-    leaks = each_torch.environment["torch"] < "2.16"
+@pytest.mark.parametrize("where", interpreters(slow=["python", "2.16.0"]))
+def test_a_thread_that_is_told_that_it_compiles(where):
+    runner = runner_for(**where)
+    result = checked(FIELD / "asks_is_compiling.py", python=runner.python)
+    leaks = release(runner) == "2.13"  # on 2.11 only an export sets the flag, and on 2.16 it is per thread
     assert result.verdict == ("needs-guard" if leaks else "nothing-found")
     assert kinds(result, "plain") == ({"is-compiling"} if leaks else set())
 
@@ -214,3 +217,11 @@ def test_the_page_quotes_an_error_as_it_was(script, tmp_path):
     assert f"服务 failed with ValueError: {html.escape(message)}" in page
     assert "\x1b" not in page + done.stdout and "Warning" not in page + done.stderr
     assert "script.py:4" in page and "<script" not in page
+
+
+@pytest.mark.extended
+def test_a_thread_that_is_told_that_it_compiles_during_an_export(script):
+    text = (FIELD / "asks_is_compiling.py").read_text().replace("layer(torch.ones(2))", "torch.ones(2)")
+    exports = "torch.export.export(torch.nn.ReLU(), (torch.ones(1),))"
+    result = checked(script(re.sub(r"(?m)^torch.compile\(.*", exports, text)))
+    assert (result.verdict, kinds(result, "plain")) == ("needs-guard", {"is-compiling"})

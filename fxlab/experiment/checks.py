@@ -49,7 +49,8 @@ def check(
     runner, job = runner_for(python=python), ["-m"] * is_module + words
     search = os.pathsep.join([os.path.dirname(runner.python)] * bool(python) + os.get_exec_path())
     if not is_module:
-        command_line([os.path.join(folder or "", words[0])], runner.python, search)
+        in_folder = os.path.join(folder or "", words[0])
+        command_line([in_folder if os.path.exists(in_folder) else words[0]], runner.python, search)
     flags = {"plain": ["--no-guard"], "guarded": ["--own-rng"] * own_rng}
     if guarded_only:
         del flags["plain"]

@@ -87,7 +87,8 @@ def has_failed(result: Result) -> bool:
         return False
     if result.outcome != "crash":
         return result.outcome in ("hang", "killed") or (result.outcome == "invalid" and "cut_short" in result)
-    if result.get("remedy", "guard") in ("guard", "processes") or "CUDA" in result.detail:
+    should_survive = result.get("remedy", "guard") in ("guard", "processes") and "without" not in result
+    if should_survive or "CUDA" in result.detail:
         return True
     return not ("hazard" in result or "study" in result or signature_of(result.detail))
 

@@ -65,8 +65,9 @@ def remedies(runs: Results, hazards: Results, title: str) -> Plot:
     for group, colour in COLOURS.items():
         members = [(why, run) for name, why, run in judged if name == group]
         if members:
-            place = {"transform": axes.get_yaxis_transform(), "backgroundcolor": "white"}
-            axes.text(0.012, row + 0.15, group, va="center", fontweight="bold", fontsize=10.5, **place)
+            axes.annotate(
+                group, (0, row + 0.15), (4, 0), textcoords="offset points", va="center", weight="bold"
+            )
             row += 1
         for why, run in sorted(members, key=lambda member: member[1].arm != "guard"):
             ticks[row], ratio = LABELS.get(run.arm, run.arm), speed_ratio(runs, run.arm, "guard")
