@@ -38,7 +38,7 @@ OLD_NOTEBOOK_FRAME = re.compile(
 )
 FOLDED_FRAMES = re.compile(r"\W{0,80}\d{1,4} frames\W{0,80}")
 
-_SUFFIX = r"(?:Error|Exception|Interrupt|Exit|Iteration)"
+_SUFFIX = r"(?:Error|Exception(?:Group)?|Interrupt|Exit|Iteration)"
 EXCEPTION = re.compile(
     rf"(?:\w{{0,80}}{_SUFFIX}|(?:[\w<>]{{1,80}}\.){{1,9}}_?[A-Z][a-z]\w{{0,80}})(?=: |:?$)"
 )
