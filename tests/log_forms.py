@@ -124,6 +124,7 @@ def single_tracebacks():
             r"(?:Exception in thread \S+( \S+)?:\n)?Traceback.*\n(?: .*\n)+.*\n", sample(name)
         ):
             singles[name] = (first[0], verdicts[0])
+    del singles["dataparallel_triton"]  # its first traceback only announces the second
     victim = sample("interleaved_flex_three_threads").split("trainer-1:\n")[1]
     return {**singles, "victim": (f"Exception in thread trainer-1:\n{victim}", "thread-bug")}
 

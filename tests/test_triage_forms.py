@@ -91,6 +91,8 @@ def test_block_boundaries_change_nothing(read, monkeypatch, block_bytes):
 def test_a_cut_log_is_never_judged_wrongly(read, name):
     text, rng = sample(name), random.Random(name)
     allowed = {*EXPECTED[name][0], "inconclusive"}
+    if name == "dataparallel_triton":  # without the replica's traceback, it is just some TypeError
+        allowed.add("unknown")
     line_ends = [i + 1 for i, character in enumerate(text) if character == "\n"]
     for cut in line_ends + [end - 9 for end in line_ends] + rng.choices(range(len(text)), k=40):
         assert set(verdicts(read(text[:cut]))) <= allowed, f"[:{cut}]"

@@ -304,6 +304,9 @@ def compile_modes(lab: Experiments) -> Results:
     modes = ("normal", "async+subprocess")
     pairs = [("force-compile", "normal"), *itertools.product(["guard"], modes)]
     folder = lab.kernel_cache()
+    lab.study(
+        "latency", remedy="guard", compile_mode="normal", cache_folder=folder, rounds=2
+    )  # builds the C++
     latencies = [
         lab.study("latency", remedy=r, compile_mode=m, cache_folder=folder, rounds=20) for r, m in pairs
     ]

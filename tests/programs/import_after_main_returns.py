@@ -1,5 +1,6 @@
 """A worker can import torch after the main thread has returned."""
 
+import concurrent.futures.thread  # noqa: F401 - torch needs it, and it cannot be imported that late
 import os
 import threading
 
