@@ -46,7 +46,8 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
-        return all(os.environ.get(OPT_IN[mark.name]) for mark in item.iter_markers() if mark.name in OPT_IN)
+        marks = {mark.name for mark in item.iter_markers()}
+        return "fast" in marks or all(os.environ.get(OPT_IN[name]) for name in marks & OPT_IN.keys())
 
     if not config.option.everything and not config.option.markexpr:
         config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])

@@ -48,13 +48,15 @@ def test_dropout_trainers_are_still_at_risk():
     assert "dropout_trainers.py:15: checkpoint(" in result.findings[-1]["line"]
 
 
-@pytest.mark.parametrize("name", tiered(CORRECT, default=list(CORRECT)[1::3]))
+@pytest.mark.parametrize("name", tiered(CORRECT, default=["has the guard", "settings on purpose"]))
 def test_a_correct_job_raises_no_alarm(script, name):
     result = checked(script(HEAD + CORRECT[name][1]))
     assert (result.verdict, result.findings) == (CORRECT[name][0], []), result.detail
 
 
-@pytest.mark.parametrize("name", AT_RISK)
+@pytest.mark.parametrize(
+    "name", tiered(AT_RISK, default=["a loader that draws"], marker=pytest.mark.extended)
+)
 def test_a_job_that_exits_0_is_found_out(script, name):
     verdict, kind, text = AT_RISK[name]
     result = checked(script(HEAD + text))
@@ -95,6 +97,7 @@ def test_bad_requests_are_refused_before_the_job_runs(script, tmp_path):
         open_record(ROOT / "data" / "results" / "versions.json")
 
 
+@pytest.mark.extended
 def test_trials_that_reseed_each_other_are_at_risk_until_they_have_own_rng():
     result = checked(FIELD / "seeded_trials.py", guarded_only=True)
     assert (result.verdict, kinds(result, "guarded")) == ("still-at-risk", {"seed-clash"})
@@ -111,6 +114,7 @@ def test_a_seed_clash_needs_no_compile_and_one_seed_is_none(script, where, found
     assert kinds(checked(job, guarded_only=True), "guarded") == found
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("where", interpreters(slow=["python", "2.16.0"]))
 def test_a_thread_that_is_told_that_it_compiles(where):
     runner = runner_for(**where)
@@ -120,6 +124,7 @@ def test_a_thread_that_is_told_that_it_compiles(where):
     assert kinds(result, "plain") == ({"is-compiling"} if leaks else set())
 
 
+@pytest.mark.extended
 def test_errors_that_a_pool_swallows_are_shown_with_their_line():
     done = fxlab("check", "--guarded-only", "pool_swallows_errors.py", cwd=FIELD)
     assert "pool_swallows_errors.py:16: return model(x) @" in done.stdout
@@ -127,6 +132,7 @@ def test_errors_that_a_pool_swallows_are_shown_with_their_line():
     assert re.search(r"whole output is in \S+guarded.log", done.stderr)
 
 
+@pytest.mark.extended
 def test_a_pools_task_is_named_by_the_line_that_submitted_it():
     result = checked(FIELD / "stock_module_in_pool.py")
     lines = [result.findings[0][key].rpartition(".py:")[2][:2] for key in ("line", "culprit_line")]
@@ -163,6 +169,7 @@ def test_a_child_that_dies_on_a_signal_fails_the_job(script):
     assert (result.verdict, "died on SIGSEGV" in result.detail) == ("fails-anyway", True)
 
 
+@pytest.mark.extended
 def test_a_detector_that_cannot_attach_is_named_and_rules_out_an_all_clear(script):
     unknown_torch = "import torch.utils.checkpoint as c; del c.CheckpointFunction.forward\n"
     job = script(
@@ -175,6 +182,7 @@ def test_a_detector_that_cannot_attach_is_named_and_rules_out_an_all_clear(scrip
     assert (result.verdict, "CheckpointFunction.forward" in result.detail) == ("no-overlap", True)
 
 
+@pytest.mark.extended
 def test_the_crash_of_a_machine_with_no_gpu_is_named_and_got_past(script):
     result = checked(cases()["compile_after_thread_exit"])
     assert (result.verdict, "device-guard" in kinds(result, "plain")) == ("needs-guard", True)
@@ -192,6 +200,7 @@ def test_seconds_also_end_a_child_in_a_session_of_its_own(script, tmp_path):
     assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.extended
 def test_a_flood_of_output_is_not_read_whole(script):
     def limit_memory():
         resource.setrlimit(resource.RLIMIT_DATA, (300 << 20, resource.RLIM_INFINITY))
@@ -204,6 +213,7 @@ def test_a_flood_of_output_is_not_read_whole(script):
     assert (done.returncode, done.stdout.partition(":")[0]) == (3, "no-overlap"), done.stderr[-2000:]
 
 
+@pytest.mark.extended
 def test_the_page_quotes_an_error_as_it_was(script, tmp_path):
     message = "POST /v1/chat/completions cost $A and $B <b>"
     job = script(f"""

@@ -10,6 +10,8 @@ from conftest import ROOT, fxlab, release
 from fxlab import load, plots, triage
 from fxlab.experiment.checks import open_record
 
+pytestmark = pytest.mark.extended
+
 PROBE = """
     '''The docstring.'''
     from __future__ import annotations

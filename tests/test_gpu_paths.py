@@ -18,10 +18,11 @@ from fxlab.notebook.gpu_verdicts import from_a_gpu
 from fxlab.notebook.lab import Lab
 from fxlab.results import Results
 
+pytestmark = pytest.mark.extended
+
 SYNTHETIC = {"gpus": ["SYNTHETIC test fixture"], "torch": "2.11.0", "torch_build": "2.11.0+cu130"}
 
 
-@pytest.mark.extended
 def test_every_kernel_compiles_for_an_h100(tmp_path):
     done = run_python(sys.executable, ROOT / "tests" / "for_sm90.py", env={"TRITON_CACHE_DIR": str(tmp_path)})
     assert done.returncode == 0, done.stderr[-3000:]
@@ -56,7 +57,6 @@ def test_gpus_under_too_old_a_driver_leave_everything_to_the_cpu(tmp_path):
     assert [(result["device"], result["outcome"]) for result in found["results"]] == [("cpu", "ok")] * 2
 
 
-@pytest.mark.extended
 def test_record_goes_on_after_ctrl_c_and_after_its_minutes(tmp_path):
     command, path = (
         ["record", "guarded-matrix", "--device", "cpu", "-o", tmp_path],

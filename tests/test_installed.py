@@ -12,6 +12,8 @@ import psutil
 import pytest
 from conftest import ROOT
 
+pytestmark = pytest.mark.extended
+
 from fxlab.isolation.jobs import wait_until
 
 

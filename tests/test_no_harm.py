@@ -29,6 +29,7 @@ def test_torchs_own_programs_cannot_tell_that_the_guard_is_there(each_torch, tmp
     assert min(found["ran"].values()) >= 15 / every, found["ran"]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", sorted(path.stem for path in PROGRAMS.glob("*.py")))
 def test_a_program_that_needs_a_fresh_interpreter_passes_under_exec(runner, name, tmp_path):
     options = ["--watch"] * name.endswith("_under_watch")

@@ -17,6 +17,8 @@ from fxlab.isolation.jobs import wait_until
 from fxlab.notebook.parameters import validate
 from fxlab.report.jupyter import shipped_notebooks
 from fxlab.report.schedule import untimed
+
+pytestmark = pytest.mark.extended
 from fxlab.report.sharing import share_notebook
 
 
@@ -202,7 +204,6 @@ def test_plain_papermill_names_a_bad_parameter(tmp_path, name, value, message):
     assert message in done.stderr
 
 
-@pytest.mark.extended
 def test_notebook_10_runs_a_script_in_its_own_folder_and_writes_its_page(script, tmp_path):
     job = script("print(open('beside.txt').read())")
     (tmp_path / "beside.txt").write_text("found beside the script")

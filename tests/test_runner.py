@@ -17,6 +17,8 @@ from fxlab.experiment.scripts import run_script
 from fxlab.isolation.jobs import Job, wait_until
 from fxlab.isolation.runner import runner_for
 
+pytestmark = pytest.mark.extended
+
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 

@@ -19,6 +19,8 @@ from log_forms import (
 
 from fxlab.tracebacks import lines, stream, triage
 
+pytestmark = pytest.mark.fast
+
 SINGLES = single_tracebacks()
 LOOKALIKES = [name for name in SINGLES if name.startswith("lookalike")]
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=250)
