@@ -12,9 +12,9 @@ import psutil
 import pytest
 from conftest import ROOT
 
-pytestmark = pytest.mark.extended
-
 from fxlab.isolation.jobs import wait_until
+
+pytestmark = pytest.mark.extended
 
 
 @pytest.fixture(scope="module")

@@ -92,7 +92,7 @@ VERDICTS = {
     ],
     "refuted": [
         "That is because",
-        "A warm-up before",
+        "A warm-up of one",
         "Dropping torch.compile",
         "6:",
         "Doubt: 6 fails",

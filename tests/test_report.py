@@ -17,9 +17,9 @@ from fxlab.isolation.jobs import wait_until
 from fxlab.notebook.parameters import validate
 from fxlab.report.jupyter import shipped_notebooks
 from fxlab.report.schedule import untimed
+from fxlab.report.sharing import share_notebook
 
 pytestmark = pytest.mark.extended
-from fxlab.report.sharing import share_notebook
 
 
 @pytest.fixture
