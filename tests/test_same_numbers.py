@@ -31,7 +31,6 @@ with ThreadPoolExecutor({workers}) as pool:
 OPTUNA = """
 import json, threading, optuna, torch
 
-pytestmark = pytest.mark.extended
 torch.set_num_threads(1)
 in_step = threading.Barrier({workers})
 def objective(trial):

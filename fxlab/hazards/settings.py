@@ -37,13 +37,13 @@ def setting_stuck(stage: Stage, setting: str = "dtype") -> None:
             stage.park("in the backend")
 
     def bystander() -> None:
-        stage.note(f"puts the {setting} back")
+        stage.note(f"puts the {setting} setting back")
         put(usual)
 
     expected, fast = get(), stage.compile(step, in_backend=park_once)
     put(other)
     stage.overlap(lambda: stage.call("compile", fast, step, stage.ones(4).detach()), bystander)
-    stage.require(get() == expected, f"the {setting} stays {other} for good")
+    stage.require(get() == expected, f"the {setting} setting stays {other} for good")
 
 
 def parking_in_aot_autograd(stage: Stage) -> Callable[[], object]:

@@ -41,7 +41,8 @@ def judge(run: Result, hazards: Results) -> tuple[str, str]:
         return NO_RESULT, run.outcome
     failed = {r.hazard for r in hazards.where(remedy=run.remedy) if r.outcome in ("crash", "wrong", "killed")}
     if "nested-trace" in failed:
-        return UNSAFE, "turns off torch's safety check"
+        slow = ", and calls run uncompiled" * (run.outcome == "uncompiled")
+        return UNSAFE, f"turns off torch's safety check{slow}"
     if failed:
         return UNSAFE, f"{len(failed)} other thread bugs remain"
     return (UNSAFE, "some calls silently run uncompiled") if run.outcome == "uncompiled" else (SURVIVES, "")

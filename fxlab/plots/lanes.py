@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import textwrap
+from typing import Any
 
 from ..errors import FxlabError
 from ..results import Result, Results
@@ -11,6 +12,13 @@ from .style import GREY, ORANGE, PALE, RED, SKY, Plot, is_narrow, literal, new_p
 
 MOST_EVENTS, MOST_THREADS = 18, 6
 LINE_INCHES, LANE_INCHES, MARGIN_INCHES, CHARACTERS_PER_INCH = 0.155, 0.24, 1.0, 15
+
+
+def _label(event: dict[str, Any]) -> str:
+    if event["kind"] != "end":
+        return str(event["what"])
+    # Stored results may say "parked".
+    return "goes on" if event["what"].startswith(("paused", "parked")) else f"end of {event['what']}"
 
 
 @responsive
@@ -35,10 +43,7 @@ def timeline(result: Result | Results, title: str | None = None) -> Plot:
     threads = list(dict.fromkeys(event["thread"] for event in events))
     width, text_at = 3.9 if is_narrow() else 7.5, LANE_INCHES * (len(threads) + 0.2)
     room = int((width - MARGIN_INCHES - text_at) * CHARACTERS_PER_INCH)
-    labels = [
-        textwrap.wrap(f"{e['thread']}: {'end of ' * (e['kind'] == 'end')}{e['what']}", room, max_lines=5)
-        for e in events
-    ]
+    labels = [textwrap.wrap(f"{e['thread']}: {_label(e)}", room, max_lines=5) for e in events]
     tops = [0.0, *itertools.accumulate(len(label) + 0.5 for label in labels)]
     plot = new_plot(
         title or f"{one['outcome']}: {one['detail']}",

@@ -75,11 +75,14 @@ def throughput(results: Results, title: str = "Steady-state throughput", baselin
         (name for name, runs in arms.items() if key == "arm" and name.startswith("guard") and slices(runs)),
         None,
     )
-    source = "Dots: timed slices. Yellow: some calls silently ran uncompiled. "
+    source = "Each dot is one timed slice. "
+    if "uncompiled" in results.outcomes():
+        source += "Yellow: some calls silently ran uncompiled. "
     paired = (
-        f"Ratio: the median over rounds, against '{baseline}' in the same round. Bars: its speed times that."
+        f"A ratio is the median, over the rounds, against '{baseline}' in the same round. "
+        f"A bar is that ratio times the median speed of '{baseline}'."
     )
-    source += paired if baseline else "Bars: medians."
+    source += paired if baseline else "A bar is their median."
     source += f"\nWorkload: {results[0].workload}{wrapper_of(results)}. {results.provenance}."
     headings = ["Ktok/s", "ratio", "graphs", "eager\ncalls", "threads\nalive"][: 2 if is_narrow() else None]
     lines = max(wrapped(name).count("\n") + 1 for name in arms)
