@@ -64,9 +64,21 @@ def runner(request):
     return runner_for(**request.param)
 
 
-@pytest.fixture(scope="session", params=interpreters(slow=["python", "2.13.0"]))
+@pytest.fixture(scope="session", params=interpreters(slow=["python"]))
 def each_torch(request):
+    """For tests that CI runs on each torch, but on only one Python."""
+    return runner_for(**request.param)
+
+
+@pytest.fixture(scope="session", params=interpreters(slow=["python", "2.13.0"]))
+def oldest_and_newest(request):
     """For costly tests, which CI runs only on the oldest and the newest torch."""
+    return runner_for(**request.param)
+
+
+@pytest.fixture(scope="session", params=interpreters(slow=["python", "torch"]))
+def installed_first(request):
+    """For the costliest tests, which CI runs only on the installed torch."""
     return runner_for(**request.param)
 
 

@@ -157,8 +157,8 @@ def test_a_command_is_checked_by_its_own_name(script, tmp_path, name):
     assert (result.verdict, kinds(result, "plain")) == ("needs-guard", {"draws-rewound"}), result.detail
 
 
-def test_check_works_on_each_release(each_torch, script):
-    result = checked(script(HEAD + AT_RISK["a caught error"][2]), python=each_torch.python)
+def test_check_works_on_each_release(oldest_and_newest, script):
+    result = checked(script(HEAD + AT_RISK["a caught error"][2]), python=oldest_and_newest.python)
     assert (result.verdict, "race-error" in kinds(result, "plain")) == ("needs-guard", True), result.detail
     assert result.runs["plain"]["unattached"] == result.runs["guarded"]["unattached"] == []
 

@@ -33,8 +33,8 @@ def test_every_kernel_compiles_for_an_h100(tmp_path):
     assert shipped == ["kernel.py"]
 
 
-def test_three_fake_gpus_use_up_the_limit(each_torch):
-    lab = Experiments("quick", "cpu", python=each_torch.python)
+def test_three_fake_gpus_use_up_the_limit(oldest_and_newest):
+    lab = Experiments("quick", "cpu", python=oldest_and_newest.python)
     found = [lab.study("fake_gpus", gpus=gpus, lengths=3) for gpus in ([5], [5, 6, 7])]
     assert [(each.outcome, each.compiles) for each in found] == [("ok", 3), ("uncompiled", 8)]
 

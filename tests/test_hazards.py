@@ -159,9 +159,9 @@ def test_a_short_soak_is_clean_under_the_guard_and_not_without(runner):
 
 
 @pytest.mark.extended
-def test_a_short_sweep_finds_nothing_under_the_guard(each_torch):
+def test_a_short_sweep_finds_nothing_under_the_guard(oldest_and_newest):
     """The fix's notebook runs it beside its unguarded control."""
-    sweep = Experiments("quick", "cpu", python=each_torch.python).sweep("guard", every=12)
+    sweep = Experiments("quick", "cpu", python=oldest_and_newest.python).sweep("guard", every=12)
     assert sweep.outcome == "ok", sweep.tracebacks
     assert len(sweep.stops) >= 150
     assert {stop["part"] for stop in sweep.stops} >= {"dynamo", "AOTAutograd", "Inductor"}

@@ -11,8 +11,8 @@ from fxlab.hazards import HAZARDS, NEEDED_FOR
 
 
 @pytest.mark.extended
-def test_the_census_finds_nothing_that_the_ledger_lacks(each_torch):
-    lab = Experiments("quick", "cpu", python=each_torch.python)
+def test_the_census_finds_nothing_that_the_ledger_lacks(installed_first):
+    lab = Experiments("quick", "cpu", python=installed_first.python)
     censuses = lab.gather(lab.study("census", activity=activity, every=40) for activity in ACTIVITIES)
     assert censuses.outcomes() == {"ok"}, [census.tracebacks for census in censuses]
     assert ledger.pieces(censuses) >= {
