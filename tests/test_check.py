@@ -1,5 +1,6 @@
 import html
 import json
+import os
 import re
 import resource
 import sys
@@ -114,6 +115,28 @@ def test_a_seed_clash_needs_no_compile_and_one_seed_is_none(script, where, found
     assert kinds(checked(job, guarded_only=True), "guarded") == found
 
 
+DRAWS_AS_THE_SEED_IS_SET = """
+import sys
+go, drawn, done = threading.Event(), threading.Event(), threading.Event()
+def other():
+    go.wait(60), {draw}, drawn.set(), done.wait(60)
+def gate(frame, event, function):
+    if event == "c_return" and getattr(function, "__self__", None) is torch.default_generator:
+        sys.setprofile(None), go.set(), drawn.wait(60)
+def seed():
+    torch.randn(1), sys.setprofile(gate), torch.manual_seed(-1), done.set()
+    assert drawn.is_set()
+together(other, seed)
+"""
+
+
+@pytest.mark.parametrize(("draw", "found"), [("torch.rand(1)", {"seed-clash"}), ("None", set())])
+def test_a_draw_in_the_instant_after_the_seed_is_seen(script, draw, found):
+    job = DRAWS_AS_THE_SEED_IS_SET.format(draw=draw)
+    result = checked(script(HEAD + job), guarded_only=True)
+    assert (kinds(result, "guarded"), result.verdict == "still-at-risk") == (found, bool(found))
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize("where", interpreters(slow=["python", "2.16.0"]))
 def test_a_thread_that_is_told_that_it_compiles(where):
@@ -142,7 +165,8 @@ def test_a_pools_task_is_named_by_the_line_that_submitted_it():
 @pytest.mark.parametrize(
     "name", tiered(["sh", "torchrun", "pytest"], default=["sh"], marker=pytest.mark.extended)
 )
-def test_a_command_is_checked_by_its_own_name(script, tmp_path, name):
+def test_a_command_is_checked_by_its_own_name(script, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)  # activates the venv
     text = HEAD + AT_RISK["a loader that draws"][2]
     script(text, "job.py"), script(f"def test_job():\n    exec({text!r}, {{}})", "test_job.py")
     script(f"set -e\n{sys.executable} job.py\n", "run.sh")

@@ -28,15 +28,15 @@ SETTERS = {
 def generators() -> dict[str, Callable[[], object]]:
     """By name, a function that reads the state of each generator that threads share."""
     readers: dict[str, Any] = {"python": super(random.Random, random._inst).getstate}
-    readers["cpu"] = functools.partial(_state_of, torch.default_generator)
+    readers["cpu"] = functools.partial(state_of, torch.default_generator)
     if torch.cuda.is_initialized():  # this has not run on a GPU
         readers["cuda"] = functools.partial(
-            _state_of, torch.cuda.default_generators[torch.cuda.current_device()]
+            state_of, torch.cuda.default_generators[torch.cuda.current_device()]
         )
     return readers
 
 
-def _state_of(generator: Any) -> Any:
+def state_of(generator: Any) -> Any:
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
         state = generator.get_state()
         return ctypes.string_at(state.data_ptr(), state.numel())

@@ -9,7 +9,7 @@ import torch
 
 from ..stacks import cpu_seconds
 from . import hooks
-from .draws import generators
+from .draws import generators, state_of
 from .holds import HOLD_SECONDS, POLL_SECONDS
 from .watcher import Watcher, other_threads, own_line
 
@@ -19,12 +19,14 @@ PAUSES_FOR_EACH_LINE = 3
 def listen(watcher: Watcher) -> None:
     pausing, pauses = threading.Lock(), Counter[object]()
 
-    def states() -> list[object]:
-        return [read() for name, read in generators().items() if name != "python"]
+    def states() -> dict[str, object]:
+        return {name: read() for name, read in generators().items() if name != "python"}
 
-    def pause_after_seeding() -> None:
+    def pause_after_seeding(seed: int) -> None:
         """This thread sleeps, so if the generator moves, another thread has used it."""
-        before, end = states(), time.monotonic() + HOLD_SECONDS
+        # Another thread may have drawn already, so a fresh generator says what the seed's state was.
+        before = states() | {"cpu": state_of(torch.Generator().manual_seed(seed))}
+        end = time.monotonic() + HOLD_SECONDS
         cpu = {thread: cpu_seconds(thread) or 0 for thread in other_threads()}
         while time.monotonic() < end and (others := other_threads(working=True)):
             time.sleep(POLL_SECONDS)
@@ -34,16 +36,16 @@ def listen(watcher: Watcher) -> None:
                 pauses[own_line()] = PAUSES_FOR_EACH_LINE
                 return watcher.report("seed-clash", what, **watcher.about_other(busiest))
 
-    def seed(original: Any, *args: Any, **kwargs: Any) -> Any:
-        generator = original(*args, **kwargs)
+    def seed_and_pause(original: Any, seed: Any, *args: Any, **kwargs: Any) -> Any:
+        generator = original(seed, *args, **kwargs)
         # With own_rng, or inside a guarded compile, it is not the shared one. One thread pauses at a time.
         if generator is torch.default_generator and not watcher.mine() and pausing.acquire(blocking=False):
             try:
                 if other_threads(working=True) and pauses[line := own_line()] < PAUSES_FOR_EACH_LINE:
                     pauses[line] += 1
-                    pause_after_seeding()
+                    pause_after_seeding(int(seed))
             finally:
                 pausing.release()
         return generator
 
-    hooks.wrap(torch.random, "_manual_seed_impl", seed)
+    hooks.wrap(torch.random, "_manual_seed_impl", seed_and_pause)
