@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -37,6 +38,11 @@ def interpreters(slow=()):
 def tiered(values, *, default=(), marker=pytest.mark.slow):
     """Parameters, of which only those in `default` run without the marker."""
     return [pytest.param(value, marks=[] if value in default else marker) for value in values]
+
+
+def pytest_configure():
+    # A shell starts background jobs with Ctrl-C ignored. Programs that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
