@@ -8,6 +8,7 @@ from urllib.parse import unquote, urlparse
 import nbformat
 import pytest
 from conftest import ROOT, fxlab
+from nbconvert.filters.strings import clean_html
 
 from fxlab import load
 from fxlab.experiment.scripts import run_script
@@ -48,6 +49,15 @@ def test_the_stamp_notices_a_change_and_the_notebooks_are_small():
     next(cell for cell in notebook.cells if cell.cell_type == "code").source += "\n1"
     assert stamp(notebook) != notebook.metadata.fxlab.stamp
     assert sum(path.stat().st_size for path in NOTEBOOKS) < 6e6
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_sanitizer_prints_no_stored_tag_as_text_but_the_folds(path):
+    outputs = [output for cell in nbformat.read(path, 4).cells for output in cell.get("outputs", [])]
+    markup = "".join(output.get("data", {}).get("text/html", "") for output in outputs)
+    used, kept = (set(re.findall(r"<(\w+)", text)) for text in (markup, clean_html(markup)))
+    assert used - kept <= {"details", "summary"}
 
 
 def test_the_cell_for_a_bug_report_is_the_script_that_runs_guarded(found):

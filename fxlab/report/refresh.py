@@ -21,6 +21,17 @@ from .schedule import run_all, untimed
 
 PARAMETERS = {"profile": "quick", "device": "cpu"}
 _PLOT = re.compile(r'<img src="data:image/png;base64,([^"]+)" alt="([^"]*)" width="(\d+)"[^<>]*>')
+# `nbconvert --sanitize-html` prints these tags as text, so stored outputs use ones that it keeps.
+_PLAIN_TAGS = {
+    r"<h3>(.*?)</h3>": r"<p><b>\1</b></p>",
+    r"<p>": '<div style="margin:.5em 0">',
+    r"<p ": "<div ",
+    r"</p>": "</div>",
+    r"<br>": "<div></div>",
+    r"<th( [^>]*)?>": r"<td\1><b>",
+    r"</th>": "</b></td>",
+    r"</?t(?:head|body)>": "",
+}
 
 
 def stamp(notebook: Any) -> str:
@@ -39,6 +50,9 @@ def _for_a_code_host(output: Any) -> Any:
             "text/plain": html.unescape(plot[2]),
         }
         output.metadata = {"image/png": {"width": int(plot[3])}}
+    elif "text/html" in output.get("data", {}):
+        for tag, plain in _PLAIN_TAGS.items():
+            output.data["text/html"] = re.sub(tag, plain, output.data["text/html"])
     return output
 
 
