@@ -27,10 +27,10 @@ os._exit(0)  # some cases leave threads waiting
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_promise(runner, name):
+def test_promise(each_torch, name):
     module, function = name.split(".")
     program = RUN_A_CASE.format(tests=str(ROOT / "tests"), module=module, function=function)
-    result = run_script(program, python=runner.python, timeout=180)
+    result = run_script(program, python=each_torch.python, timeout=180)
     assert result.outcome == "ok", "\n".join([result.detail, *result.tracebacks.values()])
 
 
