@@ -183,9 +183,11 @@ def _check(options: argparse.Namespace) -> int:
     }
     results = check(_program(options), tell=lambda line: say(line, prefix="fxlab check: "), **given)
     results.header["command"] = scrub(options.typed)
-    print(results.to_json().rstrip() if options.json else wording.checked(results[0]), flush=True)
-    if options.output:
-        say(f"open {about_a_job.write(results, options.output)}")
+    try:
+        print(results.to_json().rstrip() if options.json else wording.checked(results[0]), flush=True)
+    finally:  # a closed pipe, as after `| head`, must not cost the page
+        if options.output:
+            say(f"open {about_a_job.write(results, options.output)}")
     return verdicts.EXIT_STATUS[results[0].verdict]
 
 

@@ -3,6 +3,7 @@ import json
 import os
 import re
 import resource
+import subprocess
 import sys
 
 import psutil
@@ -41,6 +42,14 @@ def test_a_lucky_server_needs_the_guard_and_gets_a_page(tmp_path):
     assert all(part in page for part in ("needs-guard", "lucky_server.py:14", "fxlab.guard.install()"))
     assert (page.count("<img"), str(tmp_path) in page) == (2, False)
     assert load(tmp_path / "check.json")[0].verdict == "needs-guard"
+
+
+def test_the_page_is_written_even_if_nobody_reads_the_verdict(script, tmp_path):
+    command = [sys.executable, "-m", "fxlab", "check", "--guarded-only", "-o", tmp_path, script("pass")]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, cwd=tmp_path)
+    process.stdout.close()  # as `| head` does
+    process.wait(300)
+    assert "no-overlap" in (tmp_path / "check.html").read_text()
 
 
 def test_dropout_trainers_are_still_at_risk():
