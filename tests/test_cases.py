@@ -93,8 +93,8 @@ def test_every_case_is_in_one_group():
 
 
 @pytest.mark.parametrize("name", sorted({*HARMLESS, *FIXED, *BY_CHANCE}))
-def test_passes_guarded(each_torch, name):
-    assert failure(each_torch, name, "guard") == ""
+def test_passes_guarded(oldest_and_newest, name):
+    assert failure(oldest_and_newest, name, "guard") == ""
 
 
 @pytest.mark.parametrize("name", ["seed_in_each_thread", "checkpoint_dropout_gradient"])

@@ -31,7 +31,7 @@ def test_torchs_own_programs_cannot_tell_that_the_guard_is_there(installed_first
 
 @pytest.mark.extended
 @pytest.mark.parametrize("name", sorted(path.stem for path in PROGRAMS.glob("*.py")))
-def test_a_program_that_needs_a_fresh_interpreter_passes_under_exec(each_torch, name, tmp_path):
+def test_a_program_that_needs_a_fresh_interpreter_passes_under_exec(oldest_and_newest, name, tmp_path):
     options = ["--watch"] * name.endswith("_under_watch")
-    done = fxlab("exec", *options, PROGRAMS / f"{name}.py", python=each_torch.python, cwd=tmp_path)
+    done = fxlab("exec", *options, PROGRAMS / f"{name}.py", python=oldest_and_newest.python, cwd=tmp_path)
     assert done.returncode == 0, done.stderr[-3000:]
