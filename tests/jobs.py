@@ -12,13 +12,13 @@ def together(*works):
     with ThreadPoolExecutor(len(works)) as pool:
         [job.result() for job in [pool.submit(work) for work in works]]
 def beside(background, work):
-    done = threading.Event()
+    running, done = threading.Event(), threading.Event()
     def again():
         while not done.wait(0.01):
-            background()
+            background(), running.set()
     def once():
         try:
-            time.sleep(0.1), work()
+            running.wait(60), work()
         finally:
             done.set()
     together(again, once)

@@ -73,6 +73,33 @@ def test_a_job_that_exits_0_is_found_out(script, name):
     assert (result.verdict, kinds(result, "plain")) == (verdict, {kind}), result.findings
 
 
+# One checkpoint with dropout, and one other thread, which stops drawing when the forward pass begins.
+ONE_CHECKPOINT = """
+drawing, stop = threading.Event(), threading.Event()
+def draw():
+    while not stop.is_set():
+        torch.rand(1), drawing.set(), stop.wait(0.02)
+def block(x):
+    stop.set(), drawer.join(60)
+    if torch.is_grad_enabled():  # this is the recompute
+        {in_the_recompute}
+    return nn.functional.dropout(x)
+pool, drawer = ThreadPoolExecutor(1), threading.Thread(target=draw)
+drawer.start(), drawing.wait(60)
+checkpoint(block, torch.ones(64, requires_grad=True), use_reentrant=True).sum().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    "in_the_recompute",
+    ["pass", "pool.submit(torch.rand, 2).result(60)"],
+    ids=["the other thread has ended", "the recompute meets draws too"],
+)
+def test_a_single_wrong_checkpoint_is_found(script, in_the_recompute):
+    job = script(HEAD + ONE_CHECKPOINT.format(in_the_recompute=in_the_recompute))
+    assert kinds(checked(job, guarded_only=True), "guarded") == {"checkpoint-mismatch"}
+
+
 @pytest.mark.parametrize("name", tiered(OPEN, default=["sdpa_kernel_left_behind"]))
 def test_what_fails_guarded_never_gets_nothing_found(name):
     result = checked(cases()[name])

@@ -21,6 +21,9 @@ from .watcher import Watcher, other_threads, own_stack
 ELEMENTS, TOLERANCE = 257, 0.02  # dropout moves values far more than a kernel's order of summing does
 ALWAYS, THEN_EVERY = 50, 97  # when only watching, since a comparison waits for the device
 HELD, HOLD_SECONDS = 4, 1.0
+# A hold lets many draws through. After only one or two, other threads may draw just as much during the
+# recompute, which then comes out right by chance and hides the race.
+STATES_TO_SEE = 20
 
 
 class _Sample(dict[str, Any]):
@@ -64,23 +67,20 @@ def listen(watcher: Watcher, holds: Holds | None) -> None:
             return None
         if (number := next(numbers)) > ALWAYS and number % THEN_EVERY and not holds:
             return None
-        if holds and other_threads() and holding.acquire(blocking=False):
-            # Three, since a draw may only use up a normal sample that the generator had kept.
+        # Noted before the hold, because a thread may draw during it and then end.
+        trainer, was_alone = threading.current_thread(), not other_threads()
+        company = [*map(watcher.about_other, other_threads(working=True)[:1])]
+        if holds and not was_alone and holding.acquire(blocking=False):
             states, end = set[object](), time.monotonic() + HOLD_SECONDS * (next(held) < HELD)
-            while time.monotonic() < end and len(states) < 3:
+            while time.monotonic() < end and len(states) < STATES_TO_SEE:
                 states.add(hash(tuple(read() for name, read in generators().items() if name != "python")))
                 time.sleep(POLL_SECONDS)
             holding.release()
         stack, what = own_stack()[::-1], "recomputed a checkpoint, and got other values than its forward did"
 
-        trainer, company = (
-            threading.current_thread(),
-            [*map(watcher.about_other, other_threads(working=True)[:1])],
-        )
-
         def report() -> None:
-            """On a GPU this runs on autograd's thread. If the trainer is alone, threads are not to blame."""
-            if set(other_threads()) - {trainer}:
+            """On a GPU this runs on autograd's thread. A trainer alone in both passes met no race."""
+            if not was_alone or set(other_threads()) - {trainer}:
                 where: dict[str, Any] = {
                     "thread": watcher.name_of(trainer),
                     "line": wording.users_line(stack),

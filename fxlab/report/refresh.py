@@ -41,7 +41,11 @@ def stamp(notebook: Any) -> str:
 
 
 def _for_a_code_host(output: Any) -> Any:
-    """Hosts strip images that are inside HTML. A palette makes a plot a third of the size."""
+    """Rewrite a cell's output so that it survives a code host's HTML sanitizer.
+
+    Hosts strip images that are inside HTML, so a plot becomes a plain PNG, which a palette makes a third of
+    the size. Other HTML gets tags that the sanitizer keeps.
+    """
     if plot := _PLOT.fullmatch(output.get("data", {}).get("text/html", "")):
         image, small = Image.open(io.BytesIO(base64.b64decode(plot[1]))), io.BytesIO()
         image.convert("RGB").quantize(128, Image.Quantize.FASTOCTREE).save(small, "png", optimize=True)
