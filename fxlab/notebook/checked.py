@@ -62,7 +62,10 @@ def timeline_plots(found: Results) -> Iterator[Plot]:
             drawn = [Result(timeline=run["timeline"], torch=found[0].torch)]
             one = Results(drawn, environment=found.environment, header=found.header, recorded=found.recorded)
             count = sum(each["run"] == name for each in found[0].findings)
-            yield plots.timeline(one, f"The {name} run: {count or 'no'} finding{'s' * (count > 1)}")
+            outcome = f"{count or 'no'} finding{'s' * (count > 1)}"
+            if not count and (run.get("failure") or run["failures"]):
+                outcome = "it had errors, which no known thread bug explains"
+            yield plots.timeline(one, f"The {name} run: {outcome}")
 
 
 def _block(text: str) -> str:
