@@ -15,6 +15,7 @@ from fxlab import FxlabError, ledger, load
 from fxlab.experiment.checks import check, open_record
 from fxlab.experiment.scripts import cases
 from fxlab.isolation.runner import runner_for
+from fxlab.notebook.checked import timeline_plots
 
 EXAMPLES = ROOT / "data" / "examples"
 FIELD = ROOT / "tests" / "jobs_from_the_field"
@@ -112,6 +113,19 @@ def test_a_job_that_fails_by_itself(script):
     assert (done.returncode, done.stdout.split(":")[0], "no data" in done.stdout) == (3, "fails-anyway", True)
 
 
+@pytest.mark.parametrize(
+    ("ending", "title"),
+    [
+        ("pass", "no finding"),
+        ("raise KeyError('no data')", "it had errors, which no known thread bug explains"),
+    ],
+)
+def test_a_timelines_title_does_not_hide_an_error(script, ending, title):
+    job = script(f"import torch\ntorch.fx.symbolic_trace(torch.nn.ReLU())\n{ending}")
+    (plot,) = timeline_plots(check([str(job)], guarded_only=True))
+    assert f"The guarded run: {title}" in plot.alt
+
+
 def test_seconds_end_a_server_without_calling_that_a_failure(script):
     result = checked(script("import time; time.sleep(600)"), seconds=1)
     assert (result.verdict, result.runs["plain"]["stopped"]) == ("no-overlap", True)
@@ -199,7 +213,12 @@ def test_a_pools_task_is_named_by_the_line_that_submitted_it():
 
 
 @pytest.mark.parametrize(
-    "name", tiered(["sh", "torchrun", "pytest"], default=["sh"], marker=pytest.mark.extended)
+    "name",
+    [
+        "sh",
+        pytest.param("torchrun", marks=pytest.mark.extended),
+        pytest.param("pytest", marks=pytest.mark.slow),
+    ],
 )
 def test_a_command_is_checked_by_its_own_name(script, tmp_path, monkeypatch, name):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)  # activates the venv

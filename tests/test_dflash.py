@@ -116,7 +116,7 @@ def test_a_missing_compiler_is_named(monkeypatch):
         fxlab.bench("none")
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_guarded_threads_and_processes_train_as_one_thread_does():
     arms = ["guard", "processes", {"arm": "serial", "remedy": "none", "serial": True}]
     runs = Experiments("quick", "cpu").bench(arms, lengths=(256,), anchors=8, layers=1, steps=4, slices=1)

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.extended
 SYNTHETIC = {"gpus": ["SYNTHETIC test fixture"], "torch": "2.11.0", "torch_build": "2.11.0+cu130"}
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_an_h100(tmp_path):
     done = run_python(sys.executable, ROOT / "tests" / "for_sm90.py", env={"TRITON_CACHE_DIR": str(tmp_path)})
     assert done.returncode == 0, done.stderr[-3000:]

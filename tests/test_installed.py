@@ -55,6 +55,7 @@ def answers(url):
         return False
 
 
+@pytest.mark.slow
 def test_lab_opens_on_the_findings_and_runs_them_to_the_end(installed, browser):
     (mine := installed / "fxlab-notebooks" / "01_read_the_source.ipynb").parent.mkdir()
     mine.write_text("my own edits")

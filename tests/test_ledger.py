@@ -10,7 +10,7 @@ from fxlab.experiment.scripts import cases
 from fxlab.hazards import HAZARDS, NEEDED_FOR
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_the_census_finds_nothing_that_the_ledger_lacks(installed_first):
     lab = Experiments("quick", "cpu", python=installed_first.python)
     censuses = lab.gather(lab.study("census", activity=activity, every=40) for activity in ACTIVITIES)

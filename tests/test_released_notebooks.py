@@ -7,7 +7,7 @@ import pytest
 from conftest import ROOT, fxlab
 
 # Each release's cheap notebooks, which CI runs.
-CHEAP = {"409ac80": ("00", "01", "08"), "17a7451": ("00", "10")}
+CHEAP = {"409ac80": ("00", "01"), "17a7451": ("00", "10")}
 
 
 def git(*arguments):

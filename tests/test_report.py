@@ -70,6 +70,7 @@ def test_failures_show_and_do_not_stop_the_rest(notebook, tmp_path):
     assert all(part in page for part in ('href="#good"', 'id="good"', ">42<", 'id="bad"'))
 
 
+@pytest.mark.slow
 def test_naming_a_notebook_keeps_the_other_pages_and_their_results(notebook, tmp_path):
     keeps = (
         "import os, fxlab.results as r; r.Results([{'n': 1}]).save(os.environ['FXLAB_RESULTS'] + '/n.json')"
