@@ -1,7 +1,8 @@
-# Every target does its own set-up, given Python 3.11+ and a C++ compiler.
-PYTHON ?= python3
+# Every target does its own set-up, given Python 3.11 to 3.14 and a C++ compiler.
+PYTHON ?= $(or $(wildcard .venv/bin/python),python3)
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+IDENTITY := import sys; print(sys.base_prefix, *sys.version_info[:2])
+PYTEST := $(BIN)/pytest --numprocesses logical --dist loadgroup --no-loadscope-reorder
 
 .PHONY: report lab test-fast test test-all lint record notebooks setup
 
@@ -18,7 +19,7 @@ test: setup
 	$(PYTEST) $(ARGS)
 
 test-all: setup
-	$(PYTEST) --everything $(ARGS)
+	$(PYTEST) -m "" $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -31,14 +32,19 @@ record: setup
 notebooks: setup
 	$(BIN)/python -m fxlab.report.refresh $(ARGS)
 
+# Naming another interpreter makes .venv again. Naming none keeps the one that it has.
+ifneq ($(shell $(PYTHON) -c '$(IDENTITY)'),$(shell cat .venv/installed 2>/dev/null))
+.PHONY: .venv/installed
+endif
+
 setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || \
-		{ echo "fxlab needs Python 3.11 or later, and '$(PYTHON)' is not that. Try: make PYTHON=python3.12" >&2; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))' 2>/dev/null || \
+		{ echo "The pinned torch needs Python 3.11 to 3.14, and '$(PYTHON)' is not that. Try: make PYTHON=python3.12" >&2; exit 1; }
 	@command -v $(firstword $(CXX)) >/dev/null || \
 		{ echo "torch.compile needs a C++ compiler, and '$(CXX)' is not on PATH. Install g++, or set CXX." >&2; exit 1; }
-	$(PYTHON) -m venv .venv
+	[ "$$($(PYTHON) -c '$(IDENTITY)')" = "$$($(BIN)/python -c '$(IDENTITY)' 2>/dev/null)" ] || $(PYTHON) -m venv --clear .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	$(BIN)/python -c '$(IDENTITY)' > $@

@@ -12,7 +12,7 @@ _HOMES = {
     "load": "results",
     "matrix": "experiment.races",
     "run": "experiment.races",
-    "triage": "tracebacks",
+    "triage": "tools.triage",
 }
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import __version__
 from .errors import FxlabError
-from .showing import say
+from .results.showing import say
 
 if TYPE_CHECKING:
     from .results import Results
@@ -170,14 +170,14 @@ def _program(options: argparse.Namespace) -> list[str]:
 
 
 def _check(options: argparse.Namespace) -> int:
-    from .experiment.checks import check
-    from .live import verdicts, wording
-    from .privacy import scrub
+    from .results.privacy import scrub
+    from .tools.check import verdicts, wording
+    from .tools.check.runs import check
 
     if options.output:  # before the job has run twice for nothing
-        from .report import about_a_job
+        from .tools.check import page
 
-        about_a_job.require_room(options.output)
+        page.require_room(options.output)
     given = {
         name: getattr(options, name) for name in ("is_module", "python", "seconds", "guarded_only", "own_rng")
     }
@@ -187,12 +187,12 @@ def _check(options: argparse.Namespace) -> int:
         print(results.to_json().rstrip() if options.json else wording.checked(results[0]), flush=True)
     finally:  # a closed pipe, as after `| head`, must not cost the page
         if options.output:
-            say(f"open {about_a_job.write(results, options.output)}")
+            say(f"open {page.write(results, options.output)}")
     return verdicts.EXIT_STATUS[results[0].verdict]
 
 
 def _exec(options: argparse.Namespace) -> int:
-    from .live.launcher import launch
+    from .tools.check.launcher import launch
 
     if options.no_guard and (options.own_rng or options.release_gil):
         raise FxlabError("--own-rng and --release-gil are options of the guard, so they rule out --no-guard")
@@ -227,7 +227,7 @@ def _guard(options: argparse.Namespace) -> int:
 
 
 def _triage(options: argparse.Namespace) -> int:
-    from .tracebacks.command import run
+    from .tools.triage.command import run
 
     return run(options.logs, options.form)
 

@@ -1,12 +1,13 @@
 """Where fxlab's own files are, in a checkout or an installed wheel."""
 
+import ast
 import functools
 import hashlib
 import os
-import re
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
+FOR_OLDER_NOTEBOOKS = str(PACKAGE / "notebook" / "older")  # its __init__.py explains
 
 
 def shipped(folder: str) -> Path:
@@ -16,9 +17,23 @@ def shipped(folder: str) -> Path:
 
 @functools.cache
 def guard_hash() -> str:
-    """Tells one version of the guard's code from another. Docstrings and comment lines do not count."""
-    text = "".join(path.read_text("utf-8") for path in sorted((PACKAGE / "guard").glob("*.py")))
-    return hashlib.sha256(re.sub(r'(?ms)^ *(""".*?"""|#.*?)\n', "", text).encode()).hexdigest()[:16]
+    """Tells one version of the guard's code from another. Comments, docstrings and layout do not count."""
+    trees = [ast.parse(path.read_bytes()) for path in sorted((PACKAGE / "guard").glob("*.py"))]
+    return hashlib.sha256(ascii(_syntax(trees)).encode()).hexdigest()[:16]
+
+
+def _syntax(node: object) -> object:
+    """Like ast.dump() without docstrings. Each Python adds empty fields of its own, so those are left out."""
+    if isinstance(node, list):
+        return [_syntax(item) for item in node if not _is_docstring(item)]
+    if not isinstance(node, ast.AST):
+        return node
+    fields = {name: _syntax(value) for name, value in ast.iter_fields(node) if value not in (None, [])}
+    return type(node).__name__, fields
+
+
+def _is_docstring(node: object) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", None), str)
 
 
 def cache() -> Path:

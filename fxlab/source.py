@@ -15,7 +15,7 @@ from typing import Any
 
 from .errors import FxlabError, file_errors
 from .paths import PACKAGE
-from .showing import without_math
+from .results.showing import without_math
 
 __all__ = ["Listing", "find", "flag_uses"]
 

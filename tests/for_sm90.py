@@ -21,9 +21,9 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn.attention import flex_attention
 from triton.backends.compiler import GPUTarget
 
-from fxlab.dflash.forward_only import inputs
-from fxlab.dflash.settings import SIZES, Settings
-from fxlab.hazards.kernel import add_one
+from fxlab.experiment.dflash.forward_only import inputs
+from fxlab.experiment.dflash.settings import SIZES, Settings
+from fxlab.experiment.hazards.kernel import add_one
 
 H100 = GPUTarget("cuda", 90, 32)
 PROPERTIES = SimpleNamespace(

@@ -1,4 +1,4 @@
-"""Ordinary threaded jobs for `fxlab check`. None has a gate: the check has to supply the overlap."""
+"""Ordinary threaded jobs for `fxlab check`. Most have no gate, so the check has to supply the overlap."""
 
 HEAD = """
 import asyncio, logging, queue, random, threading, time, torch
@@ -146,10 +146,14 @@ beside(lambda: torch.randn(2), lambda: fast(torch.ones(2)))
         "needs-guard",
         "setting-left",
         """
+changed, compiling, restored = (threading.Event() for _ in range(3))
 def load():
-    torch.set_default_dtype(torch.bfloat16), time.sleep(2.5), torch.set_default_dtype(torch.float32)
-fast(torch.ones(1))
-together(load, lambda: (time.sleep(0.1), fast(torch.ones(2))))
+    torch.set_default_dtype(torch.bfloat16), changed.set(), compiling.wait(60)
+    torch.set_default_dtype(torch.float32), restored.set()
+def backend(graph, inputs):
+    compiling.set(), restored.wait(60)
+    return graph
+together(load, lambda: (changed.wait(60), torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2))))
 """,
     ),
     "duplicates": (

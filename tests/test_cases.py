@@ -6,8 +6,8 @@ import pytest
 from conftest import release
 
 from fxlab import ledger
+from fxlab.experiment.harness.runner import runner_for
 from fxlab.experiment.scripts import cases, run_script
-from fxlab.isolation.runner import runner_for
 
 HARMLESS = {
     "backend_traces_in_pool",
@@ -93,8 +93,8 @@ def test_every_case_is_in_one_group():
 
 
 @pytest.mark.parametrize("name", sorted({*HARMLESS, *FIXED, *BY_CHANCE}))
-def test_passes_guarded(oldest_and_newest, name):
-    assert failure(oldest_and_newest, name, "guard") == ""
+def test_passes_guarded(each_torch, name):
+    assert failure(each_torch, name, "guard") == ""
 
 
 @pytest.mark.parametrize("name", ["seed_in_each_thread", "checkpoint_dropout_gradient"])
@@ -103,44 +103,38 @@ def test_passes_with_own_rng(each_torch, name):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_fixed_choice_of_dynamic_is_the_way_round_a_recompute_that_picks_another_graph(
-    installed_first, dynamic
-):
+def test_a_fixed_choice_of_dynamic_is_the_way_round_a_recompute_that_picks_another_graph(each_torch, dynamic):
     text = cases()["checkpoint_picks_other_graph"].read_text()
     text = text.replace('backend="aot_eager"', f'backend="aot_eager", dynamic={dynamic}')
-    result = run_script(text, "guard", python=installed_first.python)
+    result = run_script(text, "guard", python=each_torch.python)
     assert result.outcome == "ok", result.detail
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("name", sorted({*HARMLESS, *FIXED}))
-def test_plain(installed_first, name):
+def test_plain(each_torch, name):
     releases, expected = FIXED.get(name, ("", ""))
-    said = failure(installed_first, name, "none")
-    assert fails_with(said, expected) if release(installed_first) in releases else said == "", said
+    said = failure(each_torch, name, "none")
+    assert fails_with(said, expected) if release(each_torch) in releases else said == "", said
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("name", sorted(BY_CHANCE.keys() - {"fullgraph_warm_calls"}))
 def test_plain_by_chance(name):
     """On the installed torch only, which does not count compiled frames."""
     assert any(re.search(BY_CHANCE[name], failure(runner_for(), name, "none")) for _ in range(15))
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("name", sorted(OPEN.keys() - {"reset_beside_calls"}))
-def test_what_the_ledger_calls_open_still_fails(installed_first, name):
+def test_what_the_ledger_calls_open_still_fails(each_torch, name):
     releases, expected = OPEN[name]
-    plain, guarded = (failure(installed_first, name, remedy) for remedy in ("none", "guard"))
-    if name == "limit_unseen_in_worker" and release(installed_first) == "2.11":
+    plain, guarded = (failure(each_torch, name, remedy) for remedy in ("none", "guard"))
+    if name == "limit_unseen_in_worker" and release(each_torch) == "2.11":
         assert plain == guarded == ""
         return
     assert fails_with(guarded, expected), guarded
     expected = "symbolically trace" if name == "warm_call_waits_for_trace" else expected
-    assert fails_with(plain, expected) if release(installed_first) in releases else plain == "", plain
+    assert fails_with(plain, expected) if release(each_torch) in releases else plain == "", plain
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("remedy", ["none", "guard"])
 def test_a_reset_beside_calls_still_fails(remedy):
     assert any(failure(runner_for(), "reset_beside_calls", remedy).startswith("killed") for _ in range(10))

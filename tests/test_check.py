@@ -8,14 +8,13 @@ import sys
 
 import psutil
 import pytest
-from conftest import ROOT, fxlab, interpreters, release, tiered
+from conftest import ROOT, fxlab, release
 from jobs import AT_RISK, CORRECT, HEAD
 
 from fxlab import FxlabError, ledger, load
-from fxlab.experiment.checks import check, open_record
 from fxlab.experiment.scripts import cases
-from fxlab.isolation.runner import runner_for
-from fxlab.notebook.checked import timeline_plots
+from fxlab.tools.check.display import timeline_plots
+from fxlab.tools.check.runs import check, open_record
 
 EXAMPLES = ROOT / "data" / "examples"
 FIELD = ROOT / "tests" / "jobs_from_the_field"
@@ -59,15 +58,13 @@ def test_dropout_trainers_are_still_at_risk():
     assert "dropout_trainers.py:15: checkpoint(" in result.findings[-1]["line"]
 
 
-@pytest.mark.parametrize("name", tiered(CORRECT, default=["has the guard", "settings on purpose"]))
+@pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_job_raises_no_alarm(script, name):
     result = checked(script(HEAD + CORRECT[name][1]))
     assert (result.verdict, result.findings) == (CORRECT[name][0], []), result.detail
 
 
-@pytest.mark.parametrize(
-    "name", tiered(AT_RISK, default=["a loader that draws"], marker=pytest.mark.extended)
-)
+@pytest.mark.parametrize("name", AT_RISK)
 def test_a_job_that_exits_0_is_found_out(script, name):
     verdict, kind, text = AT_RISK[name]
     result = checked(script(HEAD + text))
@@ -101,9 +98,9 @@ def test_a_single_wrong_checkpoint_is_found(script, in_the_recompute):
     assert kinds(checked(job, guarded_only=True), "guarded") == {"checkpoint-mismatch"}
 
 
-@pytest.mark.parametrize("name", tiered(OPEN, default=["sdpa_kernel_left_behind"]))
+@pytest.mark.parametrize("name", OPEN)
 def test_what_fails_guarded_never_gets_nothing_found(name):
-    result = checked(cases()[name])
+    result = checked(cases()[name], guarded_only=True)
     assert result.verdict != "nothing-found"
     assert name not in KNOWN or KNOWN[name] in kinds(result, "guarded")
 
@@ -148,7 +145,6 @@ def test_bad_requests_are_refused_before_the_job_runs(script, tmp_path):
         open_record(ROOT / "data" / "results" / "versions.json")
 
 
-@pytest.mark.extended
 def test_trials_that_reseed_each_other_are_at_risk_until_they_have_own_rng():
     result = checked(FIELD / "seeded_trials.py", guarded_only=True)
     assert (result.verdict, kinds(result, "guarded")) == ("still-at-risk", {"seed-clash"})
@@ -187,17 +183,15 @@ def test_a_draw_in_the_instant_after_the_seed_is_seen(script, draw, found):
     assert (kinds(result, "guarded"), result.verdict == "still-at-risk") == (found, bool(found))
 
 
-@pytest.mark.extended
-@pytest.mark.parametrize("where", interpreters(slow=["python", "2.16.0"]))
-def test_a_thread_that_is_told_that_it_compiles(where):
-    runner = runner_for(**where)
-    result = checked(FIELD / "asks_is_compiling.py", python=runner.python)
-    leaks = release(runner) == "2.13"  # on 2.11 only an export sets the flag, and on 2.16 it is per thread
+def test_a_thread_that_is_told_that_it_compiles(each_torch):
+    result = checked(FIELD / "asks_is_compiling.py", python=each_torch.python)
+    leaks = (
+        release(each_torch) == "2.13"
+    )  # on 2.11 only an export sets the flag, and on 2.16 it is per thread
     assert result.verdict == ("needs-guard" if leaks else "nothing-found")
     assert kinds(result, "plain") == ({"is-compiling"} if leaks else set())
 
 
-@pytest.mark.extended
 def test_errors_that_a_pool_swallows_are_shown_with_their_line():
     done = fxlab("check", "--guarded-only", "pool_swallows_errors.py", cwd=FIELD)
     assert "pool_swallows_errors.py:16: return model(x) @" in done.stdout
@@ -205,21 +199,13 @@ def test_errors_that_a_pool_swallows_are_shown_with_their_line():
     assert re.search(r"whole output is in \S+guarded.log", done.stderr)
 
 
-@pytest.mark.extended
 def test_a_pools_task_is_named_by_the_line_that_submitted_it():
     result = checked(FIELD / "stock_module_in_pool.py")
     lines = [result.findings[0][key].rpartition(".py:")[2][:2] for key in ("line", "culprit_line")]
     assert (result.verdict, lines) == ("needs-guard", ["14", "11"])
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "sh",
-        pytest.param("torchrun", marks=pytest.mark.extended),
-        pytest.param("pytest", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.parametrize("name", ["sh", "torchrun", "pytest"])
 def test_a_command_is_checked_by_its_own_name(script, tmp_path, monkeypatch, name):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)  # activates the venv
     text = HEAD + AT_RISK["a loader that draws"][2]
@@ -236,8 +222,8 @@ def test_a_command_is_checked_by_its_own_name(script, tmp_path, monkeypatch, nam
     assert (result.verdict, kinds(result, "plain")) == ("needs-guard", {"draws-rewound"}), result.detail
 
 
-def test_check_works_on_each_release(oldest_and_newest, script):
-    result = checked(script(HEAD + AT_RISK["a caught error"][2]), python=oldest_and_newest.python)
+def test_check_works_on_each_release(each_torch, script):
+    result = checked(script(HEAD + AT_RISK["a caught error"][2]), python=each_torch.python)
     assert (result.verdict, "race-error" in kinds(result, "plain")) == ("needs-guard", True), result.detail
     assert result.runs["plain"]["unattached"] == result.runs["guarded"]["unattached"] == []
 
@@ -248,7 +234,6 @@ def test_a_child_that_dies_on_a_signal_fails_the_job(script):
     assert (result.verdict, "died on SIGSEGV" in result.detail) == ("fails-anyway", True)
 
 
-@pytest.mark.extended
 def test_a_detector_that_cannot_attach_is_named_and_rules_out_an_all_clear(script):
     unknown_torch = "import torch.utils.checkpoint as c; del c.CheckpointFunction.forward\n"
     job = script(
@@ -261,7 +246,6 @@ def test_a_detector_that_cannot_attach_is_named_and_rules_out_an_all_clear(scrip
     assert (result.verdict, "CheckpointFunction.forward" in result.detail) == ("no-overlap", True)
 
 
-@pytest.mark.extended
 def test_the_crash_of_a_machine_with_no_gpu_is_named_and_got_past(script):
     result = checked(cases()["compile_after_thread_exit"])
     assert (result.verdict, "device-guard" in kinds(result, "plain")) == ("needs-guard", True)
@@ -279,7 +263,6 @@ def test_seconds_also_end_a_child_in_a_session_of_its_own(script, tmp_path):
     assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
-@pytest.mark.extended
 def test_a_flood_of_output_is_not_read_whole(script):
     def limit_memory():
         resource.setrlimit(resource.RLIMIT_DATA, (300 << 20, resource.RLIM_INFINITY))
@@ -292,7 +275,6 @@ def test_a_flood_of_output_is_not_read_whole(script):
     assert (done.returncode, done.stdout.partition(":")[0]) == (3, "no-overlap"), done.stderr[-2000:]
 
 
-@pytest.mark.extended
 def test_the_page_quotes_an_error_as_it_was(script, tmp_path):
     message = "POST /v1/chat/completions cost $A and $B <b>"
     job = script(f"""
@@ -308,7 +290,6 @@ def test_the_page_quotes_an_error_as_it_was(script, tmp_path):
     assert "script.py:4" in page and "<script" not in page
 
 
-@pytest.mark.extended
 def test_a_thread_that_is_told_that_it_compiles_during_an_export(script):
     text = (FIELD / "asks_is_compiling.py").read_text().replace("layer(torch.ones(2))", "torch.ones(2)")
     exports = "torch.export.export(torch.nn.ReLU(), (torch.ones(1),))"

@@ -4,16 +4,16 @@ import pytest
 import torch
 
 import fxlab
-from fxlab.dflash import training
-from fxlab.dflash.batches import length_at
-from fxlab.dflash.cpu_backward import FlexWithBackward
-from fxlab.dflash.devices import plan
-from fxlab.dflash.forward_only import dense_attention, inputs
-from fxlab.dflash.mask import draft_mask
-from fxlab.dflash.meter import Lap, measure
-from fxlab.dflash.settings import Settings
+from fxlab.experiment.dflash import training
+from fxlab.experiment.dflash.batches import length_at
+from fxlab.experiment.dflash.cpu_backward import FlexWithBackward
+from fxlab.experiment.dflash.devices import plan
+from fxlab.experiment.dflash.forward_only import dense_attention, inputs
+from fxlab.experiment.dflash.mask import draft_mask
+from fxlab.experiment.dflash.meter import Lap, measure
+from fxlab.experiment.dflash.settings import Settings
 from fxlab.experiment.experiments import Experiments
-from fxlab.rig.crew import Crew
+from fxlab.experiment.harness.crew import Crew
 
 TINY = Settings(
     lengths=(40, 56), anchors=4, block=4, heads=2, kv_heads=1, head_dim=8, layers=1, slices=0, steps=8
@@ -116,7 +116,6 @@ def test_a_missing_compiler_is_named(monkeypatch):
         fxlab.bench("none")
 
 
-@pytest.mark.slow
 def test_guarded_threads_and_processes_train_as_one_thread_does():
     arms = ["guard", "processes", {"arm": "serial", "remedy": "none", "serial": True}]
     runs = Experiments("quick", "cpu").bench(arms, lengths=(256,), anchors=8, layers=1, steps=4, slices=1)

@@ -8,9 +8,7 @@ import pytest
 from conftest import ROOT, fxlab, release
 
 from fxlab import load, plots, triage
-from fxlab.experiment.checks import open_record
-
-pytestmark = pytest.mark.extended
+from fxlab.tools.check.runs import open_record
 
 PROBE = """
     '''The docstring.'''
@@ -63,7 +61,6 @@ def test_the_guard_arrives_with_torch_and_after_the_scripts_variables(script):
     assert fxlab("exec", path).stdout == "True applied\n"
 
 
-@pytest.mark.slow
 def test_the_example_lives_under_the_guard(runner, tmp_path):
     backend = [] if release(runner) == "2.11" else ["aot_eager"]  # the default, Inductor, is slower
     example = [ROOT / "data" / "examples" / "three_drafters.py", *backend]

@@ -9,21 +9,18 @@ import pytest
 from conftest import ROOT, fxlab, run_python
 
 from fxlab import FxlabError, load
-from fxlab.dflash.settings import SIZES, Settings, fitted
 from fxlab.experiment import recorder, recordings
 from fxlab.experiment.catalogue import FOR_GPUS, SLOW
+from fxlab.experiment.dflash.settings import SIZES, Settings, fitted
 from fxlab.experiment.experiments import Experiments
-from fxlab.isolation.jobs import wait_until
+from fxlab.experiment.harness.jobs import wait_until
 from fxlab.notebook.gpu_verdicts import from_a_gpu
 from fxlab.notebook.lab import Lab
 from fxlab.results import Results
 
-pytestmark = pytest.mark.extended
-
 SYNTHETIC = {"gpus": ["SYNTHETIC test fixture"], "torch": "2.11.0", "torch_build": "2.11.0+cu130"}
 
 
-@pytest.mark.slow
 def test_every_kernel_compiles_for_an_h100(tmp_path):
     done = run_python(sys.executable, ROOT / "tests" / "for_sm90.py", env={"TRITON_CACHE_DIR": str(tmp_path)})
     assert done.returncode == 0, done.stderr[-3000:]
@@ -34,8 +31,8 @@ def test_every_kernel_compiles_for_an_h100(tmp_path):
     assert shipped == ["kernel.py"]
 
 
-def test_three_fake_gpus_use_up_the_limit(oldest_and_newest):
-    lab = Experiments("quick", "cpu", python=oldest_and_newest.python)
+def test_three_fake_gpus_use_up_the_limit(each_torch):
+    lab = Experiments("quick", "cpu", python=each_torch.python)
     found = [lab.study("fake_gpus", gpus=gpus, lengths=3) for gpus in ([5], [5, 6, 7])]
     assert [(each.outcome, each.compiles) for each in found] == [("ok", 3), ("uncompiled", 8)]
 
@@ -120,7 +117,7 @@ NO_NVML = """
 def test_without_nvml_the_fork_server_still_leaves_cuda_alone(script, tmp_path):
     """Asking the driver starts CUDA, and a process that has started it cannot fork children that use it."""
     script(NO_NVML.format(log=str(tmp_path / "asked")), "sitecustomize.py")
-    code = "import os, fxlab.isolation.fork_server as server; server._preload(); print(os.getpid())"
+    code = "import os, fxlab.experiment.harness.fork_server as s; s._preload(); print(os.getpid())"
     done = run_python(sys.executable, "-c", code, env={"PYTHONPATH": f"{ROOT}:{tmp_path}"})
     askers = (tmp_path / "asked").read_text().split()
     assert askers and done.stdout.split()[0] not in askers

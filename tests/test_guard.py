@@ -7,8 +7,8 @@ import pytest
 from conftest import ROOT, fxlab, run_python
 
 from fxlab import guard, run
+from fxlab.experiment.hazards import NEEDED_FOR
 from fxlab.experiment.scripts import run_script
-from fxlab.hazards import NEEDED_FOR
 
 CASES = [
     f"{path.stem}.{node.name}"
@@ -154,8 +154,8 @@ def test_a_collection_during_a_look_at_another_thread_does_not_deadlock(script, 
     """Early Python 3.11 hangs if it frees a threading.local from inside sys._current_frames()."""
     program = script(f"""
         import gc, threading
-        from fxlab.stacks import stack_of
-        from fxlab.rig.gates import waits_on_lock
+        from fxlab.results.stacks import stack_of
+        from fxlab.experiment.harness.gates import waits_on_lock
 
         for allocations in range(40):
             gc.disable()

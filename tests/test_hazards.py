@@ -7,7 +7,7 @@ from conftest import release
 
 import fxlab
 from fxlab.experiment.experiments import Experiments
-from fxlab.hazards import HAZARDS
+from fxlab.experiment.hazards import HAZARDS
 
 FX_ERROR = "Detected that you are using FX to symbolically trace a dynamo-optimized function"
 EVERYWHERE = {
@@ -158,10 +158,9 @@ def test_a_short_soak_is_clean_under_the_guard_and_not_without(runner):
     assert lab.study("soak", remedy="none", threads=8, operations=32, seed=1).outcome != "ok"
 
 
-@pytest.mark.extended
-def test_a_short_sweep_finds_nothing_under_the_guard(oldest_and_newest):
+def test_a_short_sweep_finds_nothing_under_the_guard(each_torch):
     """The fix's notebook runs it beside its unguarded control."""
-    sweep = Experiments("quick", "cpu", python=oldest_and_newest.python).sweep("guard", every=12)
+    sweep = Experiments("quick", "cpu", python=each_torch.python).sweep("guard", every=12)
     assert sweep.outcome == "ok", sweep.tracebacks
     assert len(sweep.stops) >= 150
     assert {stop["part"] for stop in sweep.stops} >= {"dynamo", "AOTAutograd", "Inductor"}

@@ -12,9 +12,7 @@ import psutil
 import pytest
 from conftest import ROOT
 
-from fxlab.isolation.jobs import wait_until
-
-pytestmark = pytest.mark.extended
+from fxlab.experiment.harness.jobs import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +53,6 @@ def answers(url):
         return False
 
 
-@pytest.mark.slow
 def test_lab_opens_on_the_findings_and_runs_them_to_the_end(installed, browser):
     (mine := installed / "fxlab-notebooks" / "01_read_the_source.ipynb").parent.mkdir()
     mine.write_text("my own edits")

@@ -12,8 +12,8 @@ from nbconvert.filters.strings import clean_html
 
 from fxlab import load
 from fxlab.experiment.scripts import run_script
-from fxlab.privacy import scrub
 from fxlab.report.refresh import stamp
+from fxlab.results.privacy import scrub
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 # The throughput notebook takes nearly as long as all the rest, so test_throughput.py runs it, smaller.
@@ -67,7 +67,6 @@ def test_the_cell_for_a_bug_report_is_the_script_that_runs_guarded(found):
     assert [result.outcome for result in found("guarded-race")] == ["crash", "ok"]
 
 
-@pytest.mark.extended
 def test_the_edits_to_that_cell_that_a_reader_will_make():
     script = (ROOT / "data" / "examples" / "race.py").read_text()
     new_shape = script.replace('returned", warm(torch.ones(2))', 'returned", warm(torch.ones(3, 3))')

@@ -1,13 +1,15 @@
 """Users keep their copies of the notebooks, so those of each release must run against today's package."""
 
-import os
+import runpy
 import subprocess
+import sys
 
 import pytest
-from conftest import ROOT, fxlab
+from conftest import ROOT, fxlab, run_python
 
-# Each release's cheap notebooks, which CI runs.
-CHEAP = {"409ac80": ("00", "01"), "17a7451": ("00", "10")}
+from fxlab.experiment import recorder
+
+RELEASES = ("409ac80", "17a7451", "681d4f9")
 
 
 def git(*arguments):
@@ -15,10 +17,10 @@ def git(*arguments):
 
 
 def notebooks():
-    for commit, cheap in CHEAP.items():
+    for commit in RELEASES:
         for name in git("ls-tree", "--name-only", f"{commit}:notebooks").stdout.split():
-            is_costly = not name.startswith(cheap) and not os.environ.get("FXLAB_TEST_RELEASED")
-            yield pytest.param(commit, name, marks=[pytest.mark.slow] * is_costly)
+            marks = [pytest.mark.benchmark] if "throughput" in name else []
+            yield pytest.param(commit, name, marks=marks)
 
 
 @pytest.mark.released
@@ -28,3 +30,15 @@ def test_a_released_notebook_still_runs(commit, name, tmp_path):
     (tmp_path / name).write_text(git("show", f"{commit}:notebooks/{name}").stdout)
     done = fxlab("report", "--device", "cpu", tmp_path / name, cwd=tmp_path, timeout=2400)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.fast
+def test_the_command_in_older_captions_still_records(monkeypatch):
+    asked = []
+    monkeypatch.setattr(recorder, "record", lambda recordings, *_: asked.extend(recordings))
+    monkeypatch.setattr(sys, "argv", ["slow", "scaling", "soak"])
+    with pytest.raises(SystemExit) as ending:
+        runpy.run_module("fxlab.notebook.slow", run_name="__main__")
+    assert (asked, ending.value.code) == (["scaling", "soak"], None)
+    misspelt = run_python(sys.executable, "-m", "fxlab.notebook.slow", "sooak")
+    assert (misspelt.returncode, "unknown recording 'sooak'" in misspelt.stderr) == (1, True)

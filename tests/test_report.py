@@ -13,13 +13,11 @@ from conftest import ROOT, fxlab, run_python
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from fxlab import load
-from fxlab.isolation.jobs import wait_until
+from fxlab.experiment.harness.jobs import wait_until
 from fxlab.notebook.parameters import validate
 from fxlab.report.jupyter import shipped_notebooks
 from fxlab.report.schedule import untimed
 from fxlab.report.sharing import share_notebook
-
-pytestmark = pytest.mark.extended
 
 
 @pytest.fixture
@@ -70,7 +68,6 @@ def test_failures_show_and_do_not_stop_the_rest(notebook, tmp_path):
     assert all(part in page for part in ('href="#good"', 'id="good"', ">42<", 'id="bad"'))
 
 
-@pytest.mark.slow
 def test_naming_a_notebook_keeps_the_other_pages_and_their_results(notebook, tmp_path):
     keeps = (
         "import os, fxlab.results as r; r.Results([{'n': 1}]).save(os.environ['FXLAB_RESULTS'] + '/n.json')"
@@ -147,7 +144,7 @@ def test_paired_notebooks_overlap_keep_their_order_and_fail_alone(notebook, tmp_
     def meets(mine, theirs):
         return notebook(
             mine,
-            "import os; from fxlab.isolation.jobs import wait_until",
+            "import os; from fxlab.experiment.harness.jobs import wait_until",
             f"open({str(tmp_path / mine)!r}, 'w').close()",
             f"assert wait_until(lambda: os.path.exists({str(tmp_path / theirs)!r}), 120)",
         )

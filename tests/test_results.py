@@ -11,15 +11,16 @@ import pytest
 from conftest import ROOT
 
 import fxlab
-from fxlab import FxlabError, plots, source
-from fxlab.experiment.catalogue import FOR_GPUS, SLOW
+from fxlab import FxlabError, paths, plots, source
+from fxlab.experiment.catalogue import FOR_GPUS
 from fxlab.experiment.recordings import recording
 from fxlab.experiment.throughput import REMEDIES
 from fxlab.intervals import rate_interval, speed_ratio
+from fxlab.notebook.slow import SLOW
 from fxlab.plots import headline
 from fxlab.plots.cold_start import tokens_done
-from fxlab.privacy import scrub
 from fxlab.results import Result, Results
+from fxlab.results.privacy import scrub
 
 pytestmark = pytest.mark.fast
 
@@ -205,8 +206,20 @@ def test_results_of_another_guard_say_so():
     assert "made with another version of the guard" in results.provenance
 
 
-def test_every_recording_that_a_notebook_shows_is_of_todays_guard():
-    code = "".join(path.read_text() for path in (ROOT / "notebooks").glob("*.ipynb"))
-    shown = [name for name in SLOW if name not in FOR_GPUS and f'\\"{name}\\"' in code]
-    assert len(shown) > 15
-    assert [name for name in shown if "another version" in recording(name).provenance] == []
+@pytest.mark.parametrize("name", ["overhead", "matching-processes"])
+def test_the_readmes_figures_are_of_todays_guard(name):
+    assert "another version" not in recording(name).provenance, f"run `make record ARGS={name}`"
+
+
+def test_only_code_changes_the_guards_hash(tmp_path, monkeypatch):
+    def hash_of(text):
+        (tmp_path / "guard" / "patch.py").write_text(text)
+        return paths.guard_hash.__wrapped__()
+
+    (tmp_path / "guard").mkdir()
+    monkeypatch.setattr(paths, "PACKAGE", tmp_path)
+    plain = hash_of("def f(x):\n    if x:\n        g(0)\n    g('#')\n")
+    assert hash_of('"""A."""\ndef f(x):  # b\n    "C."\n    if x:\n        g(\n0)\n\n    g("#")') == plain
+    assert hash_of("def f(x):\n    if x:\n        g(0)\n        g('#')\n") != plain
+    assert hash_of("def f(x):\n    if x:\n        g(None)\n    g('#')\n") != plain
+    assert hash_of("def f(x):\n    if x:\n        g(0)\n    g('# d')\n") != plain

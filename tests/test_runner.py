@@ -13,11 +13,9 @@ from conftest import fxlab as cli
 
 import fxlab
 from fxlab.experiment.experiments import Experiments
+from fxlab.experiment.harness.jobs import Job, wait_until
+from fxlab.experiment.harness.runner import runner_for
 from fxlab.experiment.scripts import run_script
-from fxlab.isolation.jobs import Job, wait_until
-from fxlab.isolation.runner import runner_for
-
-pytestmark = pytest.mark.extended
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
@@ -70,7 +68,7 @@ def test_a_waiting_bystander_is_told_from_a_slow_one(blocked_by, outcome, waited
     def remedy():
         import threading
 
-        from fxlab.hazards import tracing
+        from fxlab.experiment.hazards import tracing
 
         lock, trace = threading.Lock(), tracing.trace
 
@@ -88,7 +86,7 @@ def test_a_waiting_bystander_is_told_from_a_slow_one(blocked_by, outcome, waited
 
 def test_a_threads_death_is_announced_once(capsys):
     with runner_for().server() as worker:
-        job = Job(worker, "studies.failing_log:perform", {}, 60)
+        job = Job(worker, "experiment.studies.failing_log:perform", {}, 60)
         job.wait(announce_deaths=True)
     said = capsys.readouterr().err
     assert [said.count(f"drafter-{n} died:\nTraceback") for n in range(3)] == [1, 1, 1]

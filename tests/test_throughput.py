@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from conftest import ROOT, run_python, tiered
+from conftest import ROOT, run_python
 
 from fxlab import load
 from fxlab.results import RESULTS_VARIABLE
@@ -12,7 +12,7 @@ DIE = {"none", "local-wrapper", "module-getattr", "module-replace", "module-prox
 DIE |= {"first-call-lock", "warm-up", "warm-cache"}
 
 
-@pytest.mark.parametrize("size", tiered(["small", "normal"], default=["small"]))
+@pytest.mark.parametrize("size", ["small", pytest.param("normal", marks=pytest.mark.benchmark)])
 def test_throughput(size, tmp_path):
     notebook, parameters = (
         ROOT / "notebooks" / "07_throughput.ipynb",

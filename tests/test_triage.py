@@ -15,7 +15,7 @@ import tracemalloc
 import pytest
 from log_forms import LOGS, sample, single_tracebacks
 
-from fxlab.tracebacks import assembly, command, reader, triage
+from fxlab.tools.triage import assembly, command, reader, triage
 
 pytestmark = pytest.mark.fast
 
@@ -250,7 +250,7 @@ def test_json_and_csv_hold_each_failure(capsys):
 
 def test_gzip_on_standard_input_without_torch_or_pandas():
     program = (
-        "import sys; from fxlab.tracebacks.command import run; status = run(['-'], 'json'); "
+        "import sys; from fxlab.tools.triage.command import run; status = run(['-'], 'json'); "
         "sys.exit(status or bool({'torch', 'pandas'} & set(sys.modules)))"
     )
     piped = gzip.compress(VICTIM.encode())

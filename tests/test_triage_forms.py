@@ -17,7 +17,7 @@ from log_forms import (
     single_tracebacks,
 )
 
-from fxlab.tracebacks import lines, stream, triage
+from fxlab.tools.triage import lines, stream, triage
 
 pytestmark = pytest.mark.fast
 

@@ -23,7 +23,7 @@ SHOWS = {
     "11": "[[0.",
 }
 TRY_IT = re.compile(r"(?s)\*\*Try it\.\*\*(?:.*?```python\n(.*?)```)?")
-TIERS = {"04": pytest.mark.slow, "07": pytest.mark.slow, "09": pytest.mark.other_torch}
+TIERS = {"09": pytest.mark.other_torch}
 
 
 def cells(number):
@@ -38,7 +38,6 @@ def test_every_try_it_has_code_that_is_tested():
     assert found == [(number, True) for number in SHOWS]
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("number", [pytest.param(number, marks=TIERS.get(number, [])) for number in SHOWS])
 def test_try_it(number, tmp_path):
     set_up = [cell for cell in cells(number) if cell.cell_type == "code"][:2]

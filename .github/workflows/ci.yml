@@ -12,6 +12,10 @@ jobs:
   test:
     runs-on: ubuntu-24.04
     timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        part: [installed_torch, other_torch, released]
     steps:
       - uses: actions/checkout@v4
         with:
@@ -22,5 +26,6 @@ jobs:
             3.12
             3.11
       - name: Make room for four installs of torch
+        if: matrix.part == 'other_torch'
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
-      - run: .ci/run
+      - run: .ci/run ${{ matrix.part }}

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import FxlabError
 from ..results import Result, Results
-from ..showing import say
+from ..results.showing import say
 
 
 def collect(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import os
 import subprocess
@@ -10,10 +11,11 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from .. import source
-from ..hazards import NEEDED_FOR
+from ..errors import require_choice
 from ..remedies import STRATEGIES, WORKAROUNDS
 from ..results import Result, Results
 from .experiments import Experiments
+from .hazards import NEEDED_FOR
 from .scripts import cases
 from .throughput import REMEDIES
 
@@ -31,16 +33,6 @@ FOR_GPUS = (
     "cuda-graphs",
     "same-numbers",
 )
-CONTENDERS = [
-    "none",
-    "disable-check",
-    "patch-trace",
-    "module-proxy",
-    "lock-every-call",
-    "force-compile",
-    "guard",
-]
-PRECOMPILED: dict[str, Any] = {"arm": "precompiled", "remedy": "none", "precompile": True}
 HUNT: dict[str, dict[str, Any]] = {
     "guard, limit 8": {"remedy": "guard", "racing_lengths": 3},
     "force-compile, limit 8": {"remedy": "force-compile", "racing_lengths": 3},
@@ -52,16 +44,6 @@ HUNT: dict[str, dict[str, Any]] = {
 HUNT_LENGTHS = (1152, 1280, 1408, 1536, 1792, 2048)
 
 SLOW: dict[str, Callable[[Experiments], Results]] = {
-    "attention-remedies": lambda lab: lab.bench(
-        ["none", *STRATEGIES, "force-compile", "eager", "guard"], 2, workload="attention", slices=12
-    ),
-    "train-remedies": lambda lab: lab.bench(REMEDIES, slices=4),
-    "targets-train": lambda lab: lab.bench(
-        ["guard", PRECOMPILED, {**PRECOMPILED, "arm": "precompiled again"}, "processes"], 2, slices=20
-    ),
-    "targets-attention": lambda lab: lab.bench(
-        ["guard", PRECOMPILED, "processes", "lock-every-call"], 2, workload="attention", slices=12
-    ),
     "proxy-unforced": lambda lab: lab.bench(["module-proxy"], 5, workload="attention", slices=0),
     "hunt": lambda lab: hunt_with(lab, list(HUNT), slices=5),
     "force-compile-alone": lambda lab: lab.bench(["guard", "force-compile"], workload="attention", slices=24),
@@ -88,6 +70,14 @@ SLOW: dict[str, Callable[[Experiments], Results]] = {
 }
 
 
+def find(name: str) -> Callable[[Experiments], Results]:
+    """Return the slow experiment called `name`, which may be one that only older notebooks show."""
+    if name not in SLOW:
+        importlib.import_module("fxlab.notebook.older.benchmarks")
+    require_choice("recording", name, SLOW)
+    return SLOW[name]
+
+
 def slow(function: Callable[[Experiments], Results]) -> Callable[[Experiments], Results]:
     SLOW[function.__name__.replace("_", "-")] = function
     return function
@@ -103,47 +93,6 @@ def headline(lab: Experiments, slices: int = 8, only: Collection[str] = ()) -> R
     found = lab.bench(arms, workload="attention", slices=slices)
     order = [arm.get("arm", arm["remedy"]) for arm in arms]
     return lab.gather(sorted(found, key=lambda result: order.index(result.arm)), "bench")
-
-
-@slow
-def goals(lab: Experiments) -> Results:
-    wrappers = itertools.product((("C++", True), ("default", False)), ("guard", "processes"))
-    arms = [{"arm": f"{r}, {name} wrapper", "remedy": r, "cpp_wrapper": cpp} for (name, cpp), r in wrappers]
-    lab.bench(arms[::2], slices=0)  # or the first arm would pay for every arm's C++
-    return lab.bench(arms, 3, slices=8)
-
-
-def _every_setting(arms: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [
-        {
-            **arm,
-            "arm": f"{arm['arm']}, {name}, {threads} intra-op",
-            "cpp_wrapper": cpp,
-            "intra_op_threads": threads,
-        }
-        for arm in arms
-        for (name, cpp), threads in itertools.product((("C++", True), ("Python", False)), (1, 2))
-    ]
-
-
-@slow
-def best_train(lab: Experiments) -> Results:
-    arms = [{"arm": "guard", "remedy": "guard"}, PRECOMPILED, {"arm": "processes", "remedy": "processes"}]
-    return lab.bench(_every_setting(arms), slices=12)
-
-
-@slow
-def best_attention(lab: Experiments) -> Results:
-    arms = [{"arm": name, "remedy": name} for name in ("guard", "lock-every-call")]
-    return lab.bench(_every_setting(arms), workload="attention", slices=5)
-
-
-@slow
-def scaling(lab: Experiments) -> Results:
-    pairs = itertools.product(("guard", "processes"), (1, 2, 3))
-    return lab.bench(
-        [{"arm": f"{name} x{count}", "remedy": name, "workers": count} for name, count in pairs], slices=5
-    )
 
 
 def hunt_with(lab: Experiments, names: list[str], slices: int) -> Results:

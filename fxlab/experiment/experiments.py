@@ -6,18 +6,17 @@ import dataclasses
 import inspect
 import json
 import os
-import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from .. import studies
-from ..dflash.devices import resolve
 from ..errors import FxlabError, require_choice
-from ..isolation.runner import runner_for
 from ..results import Result, Results
-from . import checks, races, scripts, throughput
+from . import races, scripts, throughput
+from .dflash.devices import resolve
+from .harness.runner import runner_for
+from .studies import STUDIES
 
 STUDY_SECONDS = 900
 
@@ -35,7 +34,7 @@ class Experiments:
 
     @cached_property
     def torch_folder(self) -> Path:
-        found = self._runner.call("environment:torch_folder", {}, timeout=60)
+        found = self._runner.call("results.environment:torch_folder", {}, timeout=60)
         return Path(os.fsdecode(bytes(found.path)))
 
     def on(self, torch: str) -> Experiments:
@@ -67,8 +66,10 @@ class Experiments:
 
     def check_job(self, script: str | Path) -> Results:
         """Run `fxlab check` on the file `script`, in that file's own folder: check_job("~/jobs/train.py")."""
+        from ..tools.check.runs import check
+
         path = Path(script).expanduser().absolute()
-        return self._done(checks.check([path.name], python=self._runner.python, folder=path.parent))
+        return self._done(check([path.name], python=self._runner.python, folder=path.parent))
 
     def matrix(self, hazards: Any = None, remedies: Any = None, **options: Any) -> Results:
         """Force each of `hazards` under each of `remedies`, like fxlab.matrix: matrix(remedies="guard")."""
@@ -95,10 +96,10 @@ class Experiments:
     ) -> Result:
         """Run the one-off experiment `name` with its `arguments`, such as study("census", activity="trace").
 
-        `name` is a module of fxlab.studies, or "module:function". `fresh` starts a new interpreter for it.
+        `name` is one of fxlab.experiment.studies.STUDIES. `fresh` starts a new interpreter for it.
         """
-        require_choice("study", name.removesuffix(":perform"), _studies())
-        entry = f"studies.{name}" if ":" in name else f"studies.{name}:perform"
+        require_choice("study", name.removesuffix(":perform"), STUDIES)
+        entry = f"experiment.studies.{name}" if ":" in name else f"experiment.studies.{name}:perform"
         found = self._runner.call(entry, arguments, timeout=timeout, fresh=fresh)
         given = {
             key: value
@@ -146,12 +147,3 @@ class Experiments:
         if result.outcome != "ok":
             raise FxlabError("\n".join([result.detail, *result.tracebacks.values()]))
         return json.loads(result.printed.splitlines()[-1])
-
-
-def _studies() -> list[str]:
-    """Read from their files, because importing one would load torch. A study returns a dict."""
-    return [
-        f"{path.stem}:{function}".removesuffix(":perform")
-        for path in sorted(Path(studies.__file__).parent.glob("*.py"))
-        for function in re.findall(r"(?m)^def ([a-z]\w*)\([^)]*\) -> dict\[str, Any\]", path.read_text())
-    ]

@@ -10,16 +10,16 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..dflash.devices import resolve
 from ..errors import FxlabError, require_choice, require_count
-from ..hazards import HAZARDS
-from ..isolation.runner import Runner, runner_for
-from ..privacy import scrub
 from ..remedies import MOMENTS, REMEDIES, SENT_FILE
 from ..results import Result, Results
-from ..tracebacks.signatures import signature_of
+from ..results.privacy import scrub
 from .batch import as_list, collect
+from .dflash.devices import resolve
+from .harness.runner import Runner, runner_for
+from .hazards import HAZARDS
 
+ENTRY = "experiment.hazards.trial:perform"
 RemedyLike = str | Callable[[], object]
 
 
@@ -69,14 +69,12 @@ def run(
         "remedy_options": remedy_options or {},
     }
     fresh = fresh or when == "before-import"
-    found = runner.call(
-        "hazards.trial:perform", arguments, timeout=timeout, fresh=fresh, printed=callable(remedy)
-    )
+    found = runner.call(ENTRY, arguments, timeout=timeout, fresh=fresh, printed=callable(remedy))
 
     def control() -> Result:
         # nested-trace is meant to raise, so a trace that is not meant to takes its place.
         alone = {"one_thread": True, "hazard": "trace-vs-module" if hazard == "nested-trace" else hazard}
-        return runner.call("hazards.trial:perform", {**arguments, **alone}, timeout=timeout, fresh=fresh)
+        return runner.call(ENTRY, {**arguments, **alone}, timeout=timeout, fresh=fresh)
 
     if callable(remedy) and _is_its_own_error(remedy, found, control):
         found.update(
@@ -138,6 +136,8 @@ def matrix(
 def _is_its_own_error(remedy: Callable[[], object], found: Result, control: Callable[[], Result]) -> bool:
     """A race's error starts in torch, and may pass through the remedy. Its own starts nearer to it, or
     needs no threads."""
+    from ..tools.triage.signatures import signature_of
+
     if found.outcome not in ("crash", "wrong") or not found.tracebacks:
         return found.outcome == "invalid" and bool(found.tracebacks)
     if signature_of(found.detail):

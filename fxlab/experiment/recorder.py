@@ -13,16 +13,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import FxlabError, file_errors, require_choice
-from ..hazards import HAZARDS
+from ..errors import FxlabError, file_errors
 from ..paths import shipped
 from ..remedies import REMEDIES
 from ..results import Result, Results, load
-from ..showing import say
-from ..tracebacks.signatures import signature_of
+from ..results.showing import say
+from ..tools.triage.signatures import signature_of
 from .batch import as_list
-from .catalogue import FOR_GPUS, SLOW
+from .catalogue import FOR_GPUS, SLOW, find
 from .experiments import STUDY_SECONDS, Experiments
+from .hazards import HAZARDS
 from .recordings import file_name
 from .scripts import cases
 
@@ -37,9 +37,7 @@ class OutOfTime(BaseException):
 
 
 def named(names: Sequence[str]) -> Recordings:
-    for name in names:
-        require_choice("recording", name, SLOW)
-    return {name: SLOW[name] for name in names or FOR_GPUS}
+    return {name: find(name) for name in names or FOR_GPUS}
 
 
 def record(recordings: Recordings, folder: Path, device: str, minutes: float | None) -> list[str]:
@@ -203,9 +201,19 @@ class _Journalled(Experiments):
         return self.gather(itertools.chain.from_iterable(steps), "bench")
 
 
-if __name__ == "__main__":  # `make record` replaces the shipped recordings
+def replace_shipped(names: list[str]) -> str | None:
+    """`make record`: record `names` again, or all of the CPU's, in data/results. Returns what went wrong."""
+    try:
+        wanted = named(names or [name for name in SLOW if name not in FOR_GPUS])
+    except FxlabError as error:
+        return f"fxlab: {error}"
     with tempfile.TemporaryDirectory() as fresh:
-        for wanted in sys.argv[1:] or [name for name in SLOW if name not in FOR_GPUS]:
-            if record(named([wanted]), Path(fresh), "auto", None):
-                sys.exit(f"{wanted} had a failed step, so the shipped recording stays")
+        for name, make in wanted.items():
+            if record({name: make}, Path(fresh), "auto", None):
+                return f"fxlab: {name} had a failed step, so the shipped recording stays"
             shutil.copytree(fresh, shipped("data") / "results", dirs_exist_ok=True)
+    return None
+
+
+if __name__ == "__main__":
+    sys.exit(replace_shipped(sys.argv[1:]))

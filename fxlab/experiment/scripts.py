@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import FxlabError
-from ..isolation.runner import runner_for
 from ..paths import shipped
 from ..results import Result
+from .harness.runner import runner_for
 from .races import RemedyLike, remedy_name, sendable
 
 
@@ -38,7 +38,7 @@ def run_script(
         "text": text,
         "options": remedy_options or {},
     }
-    found = runner.call("rig.script:perform", arguments, timeout=timeout, fresh=fresh)
+    found = runner.call("experiment.harness.script:perform", arguments, timeout=timeout, fresh=fresh)
     name = Path(path).stem if path else "cell"
     return Result({"script": name, "remedy": remedy_name(remedy), **found, **_read_exit(found)})
 

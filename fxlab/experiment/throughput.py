@@ -13,20 +13,20 @@ from typing import Any, NamedTuple
 
 from .. import paths
 from .. import remedies as registry
-from ..dflash.devices import resolve
-from ..dflash.settings import PROFILES, SIZES, WORKLOADS, Settings, fitted
 from ..errors import FxlabError, require_choice, require_count
-from ..isolation import usage
-from ..isolation.jobs import ForkServer, Job
-from ..isolation.runner import Runner, runner_for
 from ..results import Result, Results
-from ..showing import say
+from ..results.showing import say
 from .batch import as_list, collect
+from .dflash.devices import resolve
+from .dflash.settings import PROFILES, SIZES, WORKLOADS, Settings, fitted
+from .harness import usage
+from .harness.jobs import ForkServer, Job
+from .harness.runner import Runner, runner_for
 
 REMEDIES = (*registry.REMEDIES, "processes")
 DEFAULT_REMEDIES = ("none", "force-compile", "lock-every-call", "eager", "guard", "processes")
 EFFORT = {"quick": {"repeat": 1, "slices": 3}, "full": {"repeat": 3, "slices": 12}}
-ENTRY = "dflash.workload:perform"
+ENTRY = "experiment.dflash.workload:perform"
 COUNTS = ("ktok_s", "compiles", "eager_calls", "survivors", "peak_memory_mb")
 MEMORY_EVERY_SECONDS = 0.5
 
@@ -57,7 +57,7 @@ def bench(
         timeout: seconds after which a run counts as hung.
         progress: report each run on standard error.
         release_gil: add a run of the guard with that option, and give all runs Inductor's default wrapper.
-        settings: fields of fxlab.dflash.settings.Settings, such as workers=2.
+        settings: fields of fxlab.experiment.dflash.settings.Settings, such as workers=2.
 
     Example:
         fxlab.bench(["guard", "processes"], release_gil=True).frame()

@@ -17,12 +17,12 @@ from IPython import get_ipython
 from IPython.display import HTML, display
 
 from .. import plots
-from ..experiment.catalogue import SLOW
+from ..experiment import catalogue
 from ..experiment.experiments import Experiments
 from ..experiment.recordings import gpu_recording, recording
 from ..paths import shipped
 from ..results import RESULTS_VARIABLE, Result, Results
-from ..showing import with_code, without_math
+from ..results.showing import with_code, without_math
 from . import parameters
 from .progress import Progress
 
@@ -103,7 +103,7 @@ class Lab(Experiments):
         """Run the slow experiment `name` if the profile is full, or else load its recording: slow("soak")."""
         if not self.full:
             return self.recorded(name)
-        results = self.keep(name, SLOW[name](self))
+        results = self.keep(name, catalogue.find(name)(self))
         self.on_gpu(name, say_if_absent=False)
         note(f"{results.provenance}.")
         return results

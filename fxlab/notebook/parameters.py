@@ -8,9 +8,9 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ..dflash.settings import DEVICES, PROFILES
 from ..errors import FxlabError, require_choice
-from ..isolation.interpreters import full_version
+from ..experiment.dflash.settings import DEVICES, PROFILES
+from ..experiment.harness.interpreters import full_version
 
 INJECTED_HEADER = "# Parameters\n"
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from IPython.display import display
 
-from ..isolation.jobs import Job
+from ..experiment.harness.jobs import Job
 
 QUIET_SECONDS = 2
 

@@ -1,7 +1,8 @@
-"""Ktok/s: by remedy, over time, and by number of workers."""
+"""Ktok/s: by remedy and over time; and training losses."""
 
 from __future__ import annotations
 
+import importlib
 import statistics
 from collections import Counter
 from typing import Any
@@ -191,33 +192,6 @@ def _draw_run(axes: Any, result: Result) -> None:
 
 
 @responsive
-def scaling(results: Results, title: str) -> Plot:
-    plot = new_plot(
-        title, f"Medians, with the middle half of the slices. {results.provenance}.", "", 6.5, 3.0
-    )
-    axes = plot.subplots()
-    workers = sorted({result.workers for result in results})
-    for (colour, dashes), remedy in zip(
-        THREAD_STYLES, dict.fromkeys(r.remedy for r in results), strict=False
-    ):
-        rates = [slices(results.where(remedy=remedy, workers=count)) or [numpy.nan] for count in workers]
-        low, middle, high = numpy.array([numpy.percentile(found, [25, 50, 75]) for found in rates]).T
-        axes.errorbar(
-            workers,
-            middle,
-            [middle - low, high - middle],
-            fmt=f"o{dashes}",
-            color=colour,
-            capsize=3,
-            label=remedy,
-        )
-        plot.alt += f" {remedy}: {', '.join(f'{rate:.3g}' for rate in middle)} Ktok/s."
-    axes.legend(frameon=False)
-    tidy(axes, xticks=workers, xlabel="drafters", ylabel="Ktok/s in steady state", ylim=(0, None))
-    return plot
-
-
-@responsive
 def losses(results: Results, title: str, unit: str = "nats per byte") -> Plot:
     plot = new_plot(title, f"Mean over the trainers. {results.provenance}.", "", 6.5, 2.8)
     axes = plot.subplots()
@@ -229,3 +203,9 @@ def losses(results: Results, title: str, unit: str = "nats per byte") -> Plot:
     axes.legend(frameon=False)
     tidy(axes, xlabel="step", ylabel=f"loss ({unit})")
     return plot
+
+
+def __getattr__(name: str) -> Any:
+    if name == "scaling":  # only older notebooks draw it
+        return importlib.import_module("fxlab.notebook.older.scaling").scaling
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

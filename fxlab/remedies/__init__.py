@@ -15,7 +15,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from ..outcomes import Invalid, Outcome, summary
+from ..results.outcomes import Invalid, Outcome, summary
 
 STRATEGIES = (
     "local-wrapper",

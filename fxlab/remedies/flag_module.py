@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 
 from ..guard.import_hook import AfterImport
-from ..outcomes import Unavailable
+from ..results.outcomes import Unavailable
 
 NAME = "torch.fx._symbolic_trace"
 FLAG = "_is_fx_tracing_flag"

@@ -8,13 +8,13 @@ import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
 
-from ..dflash.devices import resolve
 from ..errors import FxlabError, file_errors
+from ..experiment.dflash.devices import resolve
+from ..experiment.harness.runner import runner_for
 from ..experiment.throughput import require_compiler
-from ..isolation.runner import runner_for
-from ..privacy import scrub
 from ..results import RESULTS_VARIABLE
-from ..showing import say
+from ..results.privacy import scrub
+from ..results.showing import say
 from .jupyter import find_notebooks, use_own_kernel
 from .pages import render
 from .publish import earlier_report, pageless, publish, refuse_to_overwrite

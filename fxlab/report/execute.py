@@ -14,8 +14,8 @@ import nbformat
 import papermill
 from traitlets.config import Config
 
-from ..outcomes import summary
-from ..privacy import scrub
+from ..results.outcomes import summary
+from ..results.privacy import scrub
 from .sharing import share_notebook
 
 CELL_SECONDS = 4 * 3600

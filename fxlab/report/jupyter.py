@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..errors import FxlabError, file_errors
 from ..paths import PACKAGE, cache, shipped, write_atomically
-from ..showing import say
+from ..results.showing import say
 
 FIRST_PAGE = "00_findings.ipynb"
 

@@ -20,7 +20,7 @@ from ..experiment.recordings import gpu_recording, recording
 from ..intervals import speed_ratio
 from ..plots import headline
 from ..results import Results, load
-from ..showing import with_code
+from ..results.showing import with_code
 from .execute import Executed
 
 GENERATOR = '<meta name="generator" content="fxlab">'

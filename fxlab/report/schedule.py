@@ -16,8 +16,8 @@ from typing import Any
 
 import nbformat
 
-from ..isolation.fork_server import die_with_parent
-from ..showing import say
+from ..experiment.harness.fork_server import die_with_parent
+from ..results.showing import say
 from .execute import Executed, execute
 from .jupyter import shipped_notebooks
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import nbformat
 
-from ..privacy import scrub
 from ..results import Results, load
+from ..results.privacy import scrub
 
 _TAG = re.compile(r"(<[^<>]*>)")
 _WORDY_ATTRIBUTE = re.compile(r'(?:(?<= alt=")|(?<= title=")|(?<= href="))(?!data:)[^"]*')

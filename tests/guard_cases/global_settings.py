@@ -1,4 +1,3 @@
-import time
 import warnings
 
 import torch
@@ -44,7 +43,7 @@ def case_a_setting_that_another_thread_changes_for_good_stays_changed():
 def case_a_backends_own_change_to_a_setting_is_still_undone():
     guard.install()
     with busy_company():
-        HOLDERS["compile"](lambda: (torch.set_default_dtype(torch.float64), time.sleep(0.02)))
+        HOLDERS["compile"](lambda: (torch.set_default_dtype(torch.float64), in_thread(int)))
     assert torch.get_default_dtype() is torch.float32
 
 

@@ -11,7 +11,7 @@ import torch._inductor.compile_fx
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxlab.rig import gates
+from fxlab.experiment.harness import gates
 
 WAIT = 60
 

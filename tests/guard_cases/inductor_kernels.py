@@ -1,7 +1,7 @@
 import threading
 
 from fxlab import guard
-from fxlab.rig import gates
+from fxlab.experiment.harness import gates
 
 from .helpers import WAIT
 
@@ -11,8 +11,8 @@ def case_two_threads_can_make_a_kernels_first_launch():
     import triton
     from torch._inductor.runtime import hints, triton_heuristics
 
-    from fxlab.hazards.autotuner import _Launcher
-    from fxlab.hazards.kernel import add_one
+    from fxlab.experiment.hazards.autotuner import _Launcher
+    from fxlab.experiment.hazards.kernel import add_one
 
     meta = {"device": hints.DeviceProperties("cuda", 0, 132, 90), "signature": {}, "constants": {}}
     configs = [triton.Config({"BLOCK": size}) for size in (16, 32)]

@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import flex_attention
 
 from fxlab import guard
-from fxlab.studies.shared_state import snapshot
+from fxlab.experiment.studies.shared_state import snapshot
 
 from .helpers import WAIT, a_compile, compiled, parked, raises
 

@@ -1,6 +1,5 @@
 import random
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -14,10 +13,10 @@ from fxlab import guard
 from .helpers import WAIT, a_compile, busy_company, compiled, in_thread
 
 
-def seeded_program():
+def seeded_program(in_the_compile=int):
     def drawing_backend(graph, inputs):
         torch.rand(3)
-        time.sleep(0.05)  # long enough for a polling thread to wake
+        in_the_compile()
         return graph.forward
 
     torch._dynamo.reset()
@@ -28,17 +27,12 @@ def seeded_program():
 
 
 def case_seeded_results_are_identical_alone_and_beside_idle_threads():
-    expected, stop = seeded_program(), threading.Event()
-
-    def poll():
-        while not stop.is_set():
-            time.sleep(0.005)
-
+    expected, awake = seeded_program(), ThreadPoolExecutor(1)
     guard.install()
     assert seeded_program() == expected
-    for idle in (stop.wait, poll):
-        threading.Thread(target=idle, daemon=True).start()
-        assert seeded_program() == expected, idle
+    threading.Thread(target=threading.Event().wait, args=(WAIT,), daemon=True).start()
+    assert seeded_program() == expected
+    assert seeded_program(lambda: awake.submit(int).result(WAIT)) == expected
 
 
 def case_when_both_draw_nothing_repeats():

@@ -1,10 +1,12 @@
 import copy
 import os
+import queue
 import signal
 import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import torch
 import torch._dynamo
@@ -129,16 +131,28 @@ def case_every_added_wait_ends_with_a_warning():
 
 
 def case_a_trace_that_adds_nodes_and_a_build_both_keep_their_turn():
-    impatient()
-    waiting = []
+    """The lock reads a clock that this test moves, and tells the test each time that the waiter reads it."""
+    from fxlab.guard import turn_lock
+
+    waiting, clock, readings = [], SimpleNamespace(now=1.0), queue.SimpleQueue()
+
+    def monotonic():
+        if threading.current_thread() is not threading.main_thread():
+            readings.put(clock.now)
+        return clock.now
 
     def outlast_the_limit(step):
         waiting.append(ThreadPoolExecutor(1).submit(fx.symbolic_trace, nn.ReLU()))
-        for _ in range(20):
-            time.sleep(0.05)
+        for _ in range(4):
+            clock.now += 0.6 * turn_lock.STALL_SECONDS
+            for _ in range(4):  # enough for the waiter to have judged this moment
+                while readings.get(timeout=WAIT) != clock.now:
+                    pass
             step()
         assert not waiting[-1].done()
 
+    turn_lock.time = SimpleNamespace(monotonic=monotonic)
+    guard.install()
     fx.symbolic_trace(lambda x: outlast_the_limit(x.sin))
     waiting[0].result(WAIT)
     torch._inductor.compile_fx.wrap_compiler_debug = lambda *_, **__: lambda *_, **__: outlast_the_limit(int)

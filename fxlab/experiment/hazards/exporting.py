@@ -1,0 +1,45 @@
+"""The holder exports a program, or loads one."""
+
+import io
+
+import torch
+
+from ..harness import gates
+from ..harness.stage import Stage
+
+
+def print_vs_export(stage: Stage) -> None:
+    """repr() sets the modes aside for a moment, and export keeps some of its modes in a global."""
+
+    class Model(torch.nn.Module):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            stage.park("in export")
+            return x.clone().mul_(2) + 1
+
+    def holder() -> None:
+        program = torch.export.export(Model(), (stage.ones(2),))
+        stage.require(program.module()(stage.ones(2)).tolist() == [3, 3], "the exported program is wrong")
+
+    def bystander() -> None:
+        stage.note("prints a tensor")
+        with gates.at_each("call", "_str_intern", lambda _: stage.outlast_holder()):
+            repr(stage.ones(1))
+
+    stage.overlap(holder, bystander)
+
+
+def load_vs_load(stage: Stage) -> None:
+    saved, x = io.BytesIO(), stage.ones(2)
+    torch.export.save(torch.export.export(torch.nn.Tanh(), (x,)), saved)
+
+    def load() -> None:
+        stage.note("export.load", "begin")
+        program = torch.export.load(io.BytesIO(saved.getvalue()))
+        stage.note("export.load", "end")
+        stage.require(torch.equal(program.module()(x), x.tanh()), "the loaded program is wrong")
+
+    def holder() -> None:
+        with gates.at_each("call", "deserialize_graph", lambda _: stage.park("in export.load")):
+            load()
+
+    stage.overlap(holder, load)

@@ -1,0 +1,99 @@
+"""A compile changes state that the bystander uses without calling anything compiled."""
+
+import copy
+import random
+from typing import Any
+
+import torch
+from torch.nn.attention.flex_attention import create_block_mask
+from torch.overrides import TorchFunctionMode
+
+from ...results.outcomes import Invalid
+from ..harness.stage import Stage
+from .compiling import recompiling, step
+
+
+def causal_blocks(device: str = "cpu") -> torch.Tensor:
+    return create_block_mask(lambda b, h, q, kv: kv <= q, None, None, 256, 256, device=device).to_dense()
+
+
+def mask_vs_compile(stage: Stage) -> None:
+    class StayAtFirstSort(TorchFunctionMode):
+        reached = False
+
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if "sort" in func.__name__ and not self.reached:
+                self.reached = True
+                stage.outlast_holder()
+            return func(*args, **(kwargs or {}))
+
+    def bystander() -> None:
+        stage.note("create_block_mask", "begin")
+        with StayAtFirstSort() as gate:
+            blocks = causal_blocks(stage.device)
+        stage.note("create_block_mask", "end")
+        if not gate.reached:
+            raise Invalid("create_block_mask never reached its gate")
+        stage.require(torch.equal(blocks, expected), "the block mask is wrong")
+
+    expected = causal_blocks(stage.device)
+    stage.overlap(recompiling(stage)[1], bystander)
+
+
+def rng_rewind(stage: Stage) -> None:
+    def draw() -> dict[str, float]:
+        drawn = {"torch": torch.rand((), dtype=torch.float64).item(), "Python": random.random()}
+        if stage.device != "cpu":  # dynamo saves the current device's generator, which is the bystander's
+            drawn["CUDA"] = torch.rand((), dtype=torch.float64, device=stage.device).item()
+        stage.note(f"draws {drawn['torch']:.4f}")
+        return drawn
+
+    def bystander() -> None:
+        first = draw()
+        stage.outlast_holder()
+        repeated = [name for name, value in draw().items() if value == first[name]]
+        stage.require(not repeated, f"the same number was drawn twice, from {' and from '.join(repeated)}")
+
+    stage.overlap(recompiling(stage)[1], bystander)
+
+
+def is_compiling_leak(stage: Stage) -> None:
+    def bystander() -> None:
+        answer = torch.compiler.is_compiling()
+        stage.note(f"is_compiling() is {answer}")
+        stage.require(not answer, "is_compiling() is True in a thread that is not compiling")
+
+    stage.overlap(recompiling(stage)[1], bystander)
+
+
+def copy_vs_compile(stage: Stage) -> None:
+    template, copies = torch.fx.symbolic_trace(step), []
+
+    def bystander() -> None:
+        stage.note("copies a GraphModule")
+        copies.append(copy.deepcopy(template))
+
+    stage.overlap(recompiling(stage)[1], bystander)
+    for copied in copies:
+        stage.call("the copy", stage.compile(copied), step, stage.ones(4))
+
+
+def stream_vs_compile(stage: Stage) -> None:
+    """The holder is in a warm call whose graph is about to look up a stream. The bystander compiles."""
+    pending: list[Any] = []
+
+    def on_stream(x: torch.Tensor, stream: Any) -> torch.Tensor:
+        with stream:
+            return x + 1
+
+    def backend(graph: Any, inputs: Any) -> Any:
+        return lambda *args: (pending and pending.pop()(), graph(*args))[1]
+
+    fast = stage.remedy.wrap(torch.compile(on_stream, backend=backend), on_stream)
+    x, stream = torch.ones(1), torch.Stream("cpu")
+    fast(x, stream)
+    pending.append(lambda: stage.park("in a warm call"))
+    stage.overlap(
+        lambda: stage.require(fast(x, stream).item() == 2, "the warm call gave a wrong value"),
+        lambda: stage.call("compile", stage.compile(step), step, stage.ones(4)),
+    )

@@ -1,0 +1,20 @@
+"""Experiments that are neither a hazard nor a benchmark arm. Each runs in a throwaway process."""
+
+# A module here, whose perform() returns a dict; or "module:function".
+STUDIES = (
+    "attention_check",
+    "attention_check:draw_mask",
+    "bystander",
+    "call_stack",
+    "census",
+    "failing_log",
+    "fake_gpus",
+    "imports",
+    "latency",
+    "overhead",
+    "same_numbers",
+    "soak",
+    "sweep",
+    "unforced",
+    "watched_example",
+)

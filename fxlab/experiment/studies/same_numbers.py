@@ -1,0 +1,45 @@
+"""Do seeded trainers on threads get the losses that each gets alone? The CUDA path has not run on a GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ...results.environment import gpu_count
+from ...results.outcomes import Unavailable
+from ..harness.child import set_up
+
+STEPS, WAIT_SECONDS = 20, 60
+
+
+def _train(seed: int, device: str, in_step: Barrier) -> list[float]:
+    if device != "cpu":
+        torch.cuda.set_device(device)
+    torch.manual_seed(seed)
+    net = nn.Sequential(nn.Linear(64, 64), nn.Dropout(), nn.Linear(64, 1)).to(device)
+    optimizer, losses = torch.optim.SGD(net.parameters(), 0.05), []
+    for _ in range(STEPS):
+        in_step.wait(WAIT_SECONDS)
+        loss = checkpoint(net, torch.randn(8, 64, device=device), use_reentrant=False).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def perform(device: str, threads: str) -> dict[str, Any]:
+    """`threads` is "share a device" or "have a GPU each"."""
+    set_up("guard", device=device, own_rng=True)
+    if threads == "have a GPU each" and gpu_count() < 2:
+        raise Unavailable("needs two GPUs")
+    devices = [device if device == "cpu" else f"cuda:{n * (threads == 'have a GPU each')}" for n in range(2)]
+    alone = [_train(seed, devices[seed], Barrier(1)) for seed in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        together = list(pool.map(_train, range(2), devices, [Barrier(2)] * 2, timeout=STEPS * WAIT_SECONDS))
+    if together != alone:
+        return {"outcome": "wrong", "detail": "the threads' losses differ from those of serial runs"}
+    return {"detail": f"all {2 * STEPS} losses equal those of serial runs"}

@@ -1,1 +1,0 @@
-"""Throwaway processes: finding an interpreter, the fork server, and the jobs that it runs."""

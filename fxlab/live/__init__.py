@@ -1,1 +1,0 @@
-"""The user's own job: guarded, watched or checked. Needs only torch and the standard library."""

@@ -1,0 +1,66 @@
+"""Take home directories, install locations and the host name out of data that will be shared."""
+
+import functools
+import os
+import re
+import socket
+from pathlib import Path
+from typing import Any
+
+from ..paths import PACKAGE
+
+_LIBRARY_ROOT = re.compile(
+    r"(?<![\w/.~])~?/[^\s\"'<>\x1b]*?/(?:(?:site|dist)-packages|lib/python3\.\d+(?!\d|/\w+-packages))/"
+)
+_PACKAGE_LINK = re.compile(r"/[^\s\"'<>\x1b]*/fxlab-\w+/path/")
+_ANY_HOME = re.compile(r"(?<![\w/.])/(?:home|Users)/[^/\s\"'<>]+")
+_ANY_FOLDER = re.compile(r"(?:(?<![\w/.~<…)\]}-])|(?<=\dm))(/[\w.+@-]+)(?:/[\w.+@-]+)*(?=/([\w.+@-]+))")
+_ESCAPE_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_USUAL_ROOTS = (
+    "/app",
+    "/data",
+    "/scratch",
+    "/workspace",
+    "/content",
+    "/Volumes",
+)  # besides this machine's own
+_BEFORE_A_HOST = r"(?i:@|//|\b(?:host(?:name)?|node|machine)\W{1,4})"
+
+
+def scrub(value: Any, every_path: bool = False) -> Any:
+    """The same strings, lists and dicts, with private parts shortened. `every_path` keeps only file names."""
+    if isinstance(value, dict):
+        return {key: scrub(item, every_path) for key, item in value.items()}
+    if isinstance(value, list):
+        return [scrub(item, every_path) for item in value]
+    if not isinstance(value, str):
+        return value
+    if "/" in value:
+        value = _PACKAGE_LINK.sub("", _LIBRARY_ROOT.sub("", value.replace(f"{PACKAGE}/", "fxlab/")))
+        if len(home := str(Path.home())) > 1:
+            value = re.sub(rf"{re.escape(home)}(?![\w-])", "~", value)
+        value = _ANY_HOME.sub("~", value)
+        value = _ANY_FOLDER.sub(_without_folders, value) if every_path else value
+    host = socket.gethostname()
+    for name in (host, host.partition(".")[0]):
+        if name in value and name != "localhost":
+            before = _BEFORE_A_HOST if _is_our_word(name) else r"(?<![\w-])"
+            value = re.sub(rf"({before}){re.escape(name)}(?![\w-])", r"\1HOST", value)
+    return value
+
+
+def without_escape_codes(text: str) -> str:
+    return _ESCAPE_CODE.sub("", text)
+
+
+def _without_folders(path: re.Match[str]) -> str:
+    """A URL's route, such as /v1/chat/completions, names no file and starts in no real folder."""
+    is_a_file = "." in path[2].rstrip(".") or path[1] in _USUAL_ROOTS or os.path.isdir(path[1])
+    return "…" if is_a_file else path[0]
+
+
+@functools.cache
+def _is_our_word(name: str) -> bool:
+    """A host called `lab` or `guard` is hidden only where the text says that it is a host."""
+    word = re.compile(rf"(?<![\w-]){re.escape(name)}(?![\w-])")
+    return name.isdigit() or any(word.search(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py"))

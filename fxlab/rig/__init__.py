@@ -1,1 +1,0 @@
-"""What hazards, workloads and studies are written with. All of it runs in the child."""

@@ -1,1 +1,0 @@
-"""Experiments that are neither a hazard nor a benchmark arm. Each runs in a throwaway process."""

@@ -1,0 +1,215 @@
+"""fxlab check: the user's job twice, plain and guarded, watched and with its compiles held open."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+import shlex
+import shutil
+import signal
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ...errors import FxlabError
+from ...experiment.harness import usage
+from ...experiment.harness.jobs import Job, wait_until
+from ...experiment.harness.runner import Runner, runner_for
+from ...results import Result, Results, load
+from ...results.privacy import scrub, without_escape_codes
+from ..triage import triage
+from . import record, verdicts, wording
+from .commands import command_line
+from .plan import HOLD_VARIABLE
+
+STOP_SECONDS = 20  # from SIGTERM to SIGKILL
+IDLE_SECONDS, IDLE_CPU_SECONDS = 60, 1.0
+PROGRESS_SECONDS = 10
+
+
+def check(
+    words: list[str],
+    *,
+    is_module: bool = False,
+    python: str | None = None,
+    seconds: float | None = None,
+    folder: Path | None = None,
+    guarded_only: bool = False,
+    own_rng: bool = False,
+    tell: Callable[[str], None] | None = None,
+) -> Results:
+    """Run the job that `words` start, in `folder`. `tell` hears of progress, and where output is kept."""
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise FxlabError(f"seconds must be a number above 0, not {seconds}")
+    runner, job = runner_for(python=python), ["-m"] * is_module + words
+    search = os.pathsep.join([os.path.dirname(runner.python)] * bool(python) + os.get_exec_path())
+    if not is_module:
+        in_folder = os.path.join(folder or "", words[0])
+        command_line([in_folder if os.path.exists(in_folder) else words[0]], runner.python, search)
+    flags = {"plain": ["--no-guard"], "guarded": ["--own-rng"] * own_rng}
+    if guarded_only:
+        del flags["plain"]
+    keep_output, tell = tell is not None, tell or (lambda _: None)
+    how = "once, guarded." if guarded_only else "twice, plain and guarded. Whatever it does, it does twice."
+    tell(f"this runs `{shlex.join(job)}` {how}")
+    environment, start = runner.environment, time.perf_counter()
+    with tempfile.TemporaryDirectory(prefix="fxlab-check-") as scratch:
+        runs = {}
+        for name, options in flags.items():
+            tell(f"the {name} run has begun")
+            path = Path(scratch, f"{name}.json")
+            command = ["exec", "--record", str(path), *options, *(job if is_module else ["--", *job])]
+            runs[name] = _run(runner, command, path, folder, search, seconds, tell)
+        runs["guarded"]["own_rng"] = own_rng
+        about = {"job": shlex.join(job), "torch": environment["torch"], **verdicts.judge(runs)}
+        if keep_output and (about["findings"] or about["errors"] or about["verdict"] == "fails-anyway"):
+            kept = tempfile.mkdtemp(prefix="fxlab-output-")
+            logs = [str(shutil.move(log, kept)) for log in Path(scratch).glob("*.log")]
+            tell(f"the job's whole output is in {' and '.join(sorted(logs, reverse=True))}")
+    result = scrub({**about, "seconds": round(time.perf_counter() - start, 1), "runs": runs})
+    return Results([result], environment=environment, header={"kind": "check"})
+
+
+def open_record(path: str | os.PathLike[str]) -> Results:
+    stored = load(path)
+    children = record.of_children(Path(path), stored.header.get("run", "")).values()
+    result = verdicts.as_check(stored, [child[0] for child in children])
+    return Results([scrub(dict(result))], environment=stored.environment, header=stored.header, recorded=True)
+
+
+def _run(
+    runner: Runner,
+    command: list[str],
+    path: Path,
+    folder: Path | None,
+    search: str,
+    seconds: float | None,
+    tell: Callable[[str], None],
+) -> verdicts.Run:
+    mark = os.urandom(8).hex()
+    variables = {
+        HOLD_VARIABLE: mark,
+        "PATH": search,
+        "PYTHONFAULTHANDLER": "1",
+        "PYTHONUNBUFFERED": "1",
+        "WORLD_SIZE": "1" if "RANK" in os.environ else None,  # this check is no rank of a larger job
+        # A hit in either graph cache skips the trace, and so the race. The two runs share only kernels.
+        "TORCHINDUCTOR_CACHE_DIR": str(path.parent / "cache"),
+        "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
+        "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
+    }
+    arguments = {"command": command, "variables": variables, "folder": str(folder or os.getcwd())}
+    with runner.server(fresh=True) as server:
+        job = Job(server, "tools.check.commands:become_fxlab", arguments, STOP_SECONDS)
+        try:
+            ending = _wait(job, path, seconds, tell)
+            stacks = _stacks(path)
+            if ending:
+                _stop(job, mark, signal.SIGTERM if ending == "time" else signal.SIGKILL)
+            job.wait()
+        finally:
+            _stop(job, mark, signal.SIGKILL)
+        status, printed = job.read("status"), without_escape_codes(job.printed())
+        log = shutil.move(job.folder / "log", path.with_suffix(".log"))
+    if not path.exists():
+        raise FxlabError(f"the job did not start: {printed.strip() or status}")
+    first = load(path)
+    processes = [first[0], *(each[0] for each in record.of_children(path, first.header["run"]).values())]
+    run = {**verdicts.summarise(processes), "printed": printed[-4000:], "stopped": ending == "time"}
+    run["failure"] = _failure(run, ending, status, processes)
+    if stacks:
+        run["tracebacks"]["every thread"] = stacks
+    if ending == "hang":
+        run["failures"].append(
+            _finding("hang", "hung in a compile, in a trace, or with the GIL held", stacks)
+        )
+    elif run["failure"] and all(failure["kind"] == "error" for failure in run["failures"]):
+        _add_what_the_output_shows(run, log, printed)
+    return run
+
+
+def _add_what_the_output_shows(run: verdicts.Run, log: Any, printed: str) -> None:
+    """A segfault or the job's own watchdog leaves its evidence in the output alone."""
+    for found in triage(log):
+        is_fatal = found.error.startswith("Fatal")
+        if found.error == "hang":
+            run["failures"].append(_finding("hang", "hung in a compile or a trace", printed))
+        elif found.verdict == "thread-bug" and is_fatal:
+            run["failures"].append(_finding("race-error", f"died: {found.error}. {found.reason}", printed))
+        elif is_fatal:
+            run["failures"].append(_finding("error", f"died: {found.error}", printed))
+        elif found.hazards or found.verdict == "not-a-race":
+            run["failure"] = f"{run['failure'].rstrip('.')}. {found.reason} {found.advice}"
+            return
+
+
+def _stop(job: Job, mark: str, number: int) -> None:
+    """Signal every process of the job, including those that have left its session."""
+    root = int(job.read("pid") or -1) if not job.ended() else -1
+    for pid in {*usage.family(root), *usage.started_with(f"{HOLD_VARIABLE}={mark}")}:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def _wait(job: Job, path: Path, seconds: float | None, tell: Callable[[str], None]) -> str:
+    """Why the job has to be stopped: "time", "hang" or "idle". Nothing if it ended by itself."""
+    end, cpu = time.monotonic() + (seconds or math.inf), deque[float](maxlen=IDLE_SECONDS)
+    for elapsed in itertools.count(1):
+        if wait_until(job.ended, min(1, end - time.monotonic())):
+            break
+        if _stacks(path):
+            time.sleep(0.5)  # for the rest of them
+            return "hang"
+        if time.monotonic() > end:
+            return "time"
+        if elapsed % PROGRESS_SECONDS == 0:
+            spans = sum(load(each)[0].spans for each in path.parent.glob(f"{path.stem}*.json"))
+            tell(f"the {path.stem} run has gone on for {elapsed} s, with {spans} compiles and traces so far")
+        cpu.append(usage.cpu_seconds(int(job.read("pid") or -1)))
+        if not seconds and len(cpu) == IDLE_SECONDS and max(cpu) - min(cpu) < IDLE_CPU_SECONDS:
+            os.killpg(int(job.read("pid")), signal.SIGURG)  # a watched process answers with its stacks
+            time.sleep(0.5)
+            return "idle"
+    return ""
+
+
+def _stacks(path: Path) -> str:
+    return "".join(file.read_text(errors="replace") for file in path.parent.glob(f"{path.stem}*.stacks"))
+
+
+def _failure(run: verdicts.Run, ending: str, status: str, processes: list[Result]) -> str:
+    errors = [wording.headline(failure, alone=True) for failure in run["failures"] if failure["raised"]]
+    if ending in ("hang", "idle"):
+        return "it hung" + f": nothing ran for {IDLE_SECONDS} s. A server needs --seconds" * (
+            ending == "idle"
+        )
+    if run["dead_threads"]:
+        return errors[-1] if errors else "a thread died"
+    if not ending and status != "0":
+        last_line = [line for line in run["printed"].splitlines() if not line.startswith("fxlab watch:")][-1:]
+        how = (
+            f"died on {signal.Signals(-int(status)).name}"
+            if status[:1] == "-"
+            else f"exited with status {status}"
+        )
+        return "; its last line: ".join([f"it {how}", *last_line])
+    exits = [f"in a child, {c.detail}" for c in processes[1:] if c.detail.startswith("the script exited")]
+    deaths = [death for process in processes for death in process.dead_children]
+    return next(iter(deaths + exits * (not ending)), "")
+
+
+def _finding(kind: str, what: str, stacks: str) -> dict[str, Any]:
+    lines = dict.fromkeys(wording.users_line(stack) for stack in wording.dumped_stacks(stacks))
+    return {
+        "kind": kind,
+        "thread": "the job",
+        "what": what,
+        "line": "; ".join(filter(None, lines)),
+        "raised": False,
+        "culprit": None,
+    }

@@ -1,0 +1,110 @@
+"""Read logs from end to end, within fixed limits."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from ...errors import FxlabError
+from .assembly import MAX_TANGLED_FRAMES, MAX_TANGLED_TRACEBACKS, Assembler
+from .hangs import Hangs
+from .judge import Finding, Judge
+from .lines import clean
+from .pytest_layout import Line, Reports
+from .render import Triage
+from .signatures import signature_of
+from .stream import MAX_LINE_BYTES, LogStream, UnreadableLog
+
+# For each verdict, so that a flood of one error cannot hide a race that comes after it.
+MAX_FINDINGS_PER_VERDICT = 2500
+NEARBY_LINES = 300
+_WRAPS_ANOTHER = re.compile(r": Caught [\w.]+ in (?:replica|DataLoader|pin memory)|\(\d+ sub-exceptions?\)$")
+
+
+class BadArgument(FxlabError, TypeError):
+    """Also a TypeError, which is what some callers catch."""
+
+
+def triage(*logs: str | os.PathLike[str]) -> Triage:
+    """Say whether each failure in the files `logs` is one of torch's thread bugs. "-" is standard input.
+
+    Example: [finding.verdict for finding in fxlab.triage("train.log")]
+    """
+    if not logs:
+        raise BadArgument('triage() needs at least one log: a path, or "-" for standard input')
+    for log in logs:
+        if not isinstance(log, str | os.PathLike):
+            raise BadArgument(f"triage() takes each log's path as an argument, not a {type(log).__name__}")
+    result = Triage(files=[os.fsdecode(log) for log in logs])
+    for file in result.files:
+        kept: list[Finding] = []
+        counts: Counter[str] = Counter()
+        for finding in _findings(file, result):
+            if kept and _only_repeats(finding, kept[-1]):
+                continue
+            if kept and (_announces(kept[-1], finding) or _only_repeats(kept[-1], finding)):
+                counts[kept.pop().verdict] -= 1
+            counts[finding.verdict] += 1
+            if counts[finding.verdict] <= MAX_FINDINGS_PER_VERDICT:
+                kept.append(finding)
+        result.findings += sorted(kept, key=lambda finding: finding.line)
+        result.problems += [
+            f"{file}: limit hit: kept the first {MAX_FINDINGS_PER_VERDICT} of {count} {verdict} findings"
+            for verdict, count in counts.items()
+            if count > MAX_FINDINGS_PER_VERDICT
+        ]
+    return result
+
+
+def _announces(earlier: Finding, later: Finding) -> bool:
+    """Dynamo warns of the recompile limit before it raises. A wrapping error comes before its original."""
+    if earlier.error.startswith("hit config."):
+        return not later.error.startswith("hit config.") and later.hazards == earlier.hazards
+    return bool(_WRAPS_ANOTHER.search(earlier.error)) and later.line - earlier.line < NEARBY_LINES
+
+
+def _only_repeats(logged: Finding, raised: Finding) -> bool:
+    """A logger's line, with no frames, that has the message of the traceback beside it."""
+    is_bare = logged.verdict == "inconclusive" and len(logged.evidence) == 1 < len(raised.evidence)
+    is_same = signature_of(logged.error) is signature_of(raised.error) is not None
+    is_warning = logged.error.startswith("hit config.")
+    return is_bare and is_same and not is_warning and abs(logged.line - raised.line) < NEARBY_LINES
+
+
+def _findings(file: str, result: Triage) -> Iterator[Finding]:
+    stream, assembler, judge = LogStream(file), Assembler(), Judge(file)
+    reports, hangs = Reports(), Hangs(file)
+
+    def cleaned() -> Iterator[Line]:
+        try:
+            for number, raw in stream.lines(
+                lambda: max(assembler.wanted_until, reports.wanted_until, hangs.wanted_until)
+            ):
+                judge.cut_line, judge.release = number if stream.ends_mid_line else 0, stream.release
+                yield from ((number, line) for line in clean(raw) if line)
+        except UnreadableLog as error:
+            result.unread.append(file)
+            result.problems.append(f"{file}: {error}")
+
+    def finished() -> Iterator[Finding]:
+        while assembler.ready:
+            yield from judge.findings(assembler.ready.pop(0))
+        while hangs.findings:
+            yield hangs.findings.pop(0)
+
+    for number, line in hangs.passing(reports.as_python(cleaned())):
+        assembler.feed(number, line)
+        if assembler.ready or hangs.findings:
+            yield from finished()
+    assembler.finish()
+    yield from finished()
+    if stream.first_long_line:
+        result.problems.append(
+            f"{file}: limit hit: only the two ends of lines over {MAX_LINE_BYTES} bytes were read "
+            f"(first at line {stream.first_long_line})"
+        )
+    if assembler.first_overflow:
+        result.problems.append(
+            f"{file}: limit hit: over {MAX_TANGLED_TRACEBACKS} tracebacks or {MAX_TANGLED_FRAMES} frames "
+            f"overlap, so some were read as cut off (first at line {assembler.first_overflow})"
+        )

@@ -1,0 +1,137 @@
+"""The result, and its views. A log is untrusted, so its text stays text in each of them."""
+
+import csv
+import html
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from ...results import spreadsheet_safe
+from .judge import Finding
+
+_CAVEAT = "Silent races leave no traceback, so a log cannot rule one out."
+_MOST_NAMED = 8
+_CELL = "text-align:left;vertical-align:top;overflow-wrap:anywhere"
+
+
+@dataclass(repr=False)
+class Triage:
+    """The findings of some logs. `unread` lists the files that could not be read to the end."""
+
+    files: list[str]
+    findings: list[Finding] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)
+
+    def __iter__(self) -> Iterator[Finding]:
+        return iter(self.findings)
+
+    def __len__(self) -> int:
+        return len(self.findings)
+
+    def __getitem__(self, index: int) -> Finding:
+        return self.findings[index]
+
+    def records(self) -> list[dict[str, Any]]:
+        return [
+            {**asdict(each), "hazards": list(each.hazards), "evidence": list(each.evidence)} for each in self
+        ]
+
+    def to_csv(self) -> str:
+        table = io.StringIO()
+        writer = csv.writer(table, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow(column.name for column in fields(Finding))
+        writer.writerows(map(_csv_cell, record.values()) for record in self.records())
+        return table.getvalue()
+
+    def report(self) -> str:
+        """The readable output, without the problems."""
+        lines = []
+        for group in self._groups():
+            first = group[0]
+            lines.append(f"{first.file}:{first.line}: {_headline(group)}")
+            for label, values in _details(group):
+                lines += [f"  {'' if i else label:<10}{value}" for i, value in enumerate(values)]
+            lines.append("")
+        return "\n".join(map(printable, [*lines, *self._summary()]))
+
+    def __repr__(self) -> str:
+        return "\n".join([self.report(), *(f"problem: {printable(problem)}" for problem in self.problems)])
+
+    def _repr_html_(self) -> str:
+        parts = []
+        for group in self._groups():
+            rows = "".join(
+                f'<tr><th style="{_CELL};white-space:nowrap">{label}</th>'
+                f'<td style="{_CELL}">{"<br>".join(map(_escaped, values))}</td></tr>'
+                for label, values in _details(group)
+            )
+            place = _escaped(f"{group[0].file}:{group[0].line}")
+            parts.append(f"<p><b>{_headline(group)}</b> <code>{place}</code></p><table>{rows}</table>")
+        parts += [f"<p>{_escaped(line)}</p>" for line in self._summary()]
+        parts += [f"<p><b>Problem:</b> {_escaped(problem)}</p>" for problem in self.problems]
+        # The classes keep MathJax from reading a log's dollar signs as formulas.
+        return f'<div class="fxlab-triage tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+    def _groups(self) -> list[list[Finding]]:
+        groups: dict[tuple[str, ...], list[Finding]] = {}
+        for each in self:
+            frames = [quote.partition(": ")[2] for quote in each.evidence[: -1 if each.error else None]]
+            error = re.sub(r"0x[0-9a-f]+|\d+", "0", each.error)
+            if (
+                each.verdict != "unknown"
+            ):  # Its reason says more than a message that other threads may have torn.
+                error = ""
+            groups.setdefault(
+                (each.file, each.verdict, each.reason, error, *each.hazards, *frames), []
+            ).append(each)
+        return list(groups.values())
+
+    def _summary(self) -> list[str]:
+        eventful = {each.file for each in self}.union(self.unread)
+        lines = [f"{file}: no failure found." for file in self.files if file not in eventful]
+        counts = Counter(each.verdict for each in self)
+        if counts:
+            tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+            lines.append(f"{len(self)} {'failure' if len(self) == 1 else 'failures'}: {tally}.")
+        return [*lines, _CAVEAT] if lines and "thread-bug" not in counts else lines
+
+
+def printable(text: str) -> str:
+    """Spell out control and direction characters, which a terminal would obey."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _escaped(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def _headline(group: list[Finding]) -> str:
+    return group[0].verdict + (f", {len(group)} times" if len(group) > 1 else "")
+
+
+def _some(names: list[str]) -> list[str]:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return [", ".join(names[:_MOST_NAMED]) + more] if names else []
+
+
+def _details(group: list[Finding]) -> list[tuple[str, list[str]]]:
+    first = group[0]
+    details = {
+        "threads": _some(list(dict.fromkeys(each.thread for each in group if each.thread))),
+        "lines": _some([str(each.line) for each in group]) if len(group) > 1 else [],
+        "hazards": _some(list(first.hazards)),
+        "why": [first.reason],
+        "evidence": list(first.evidence),
+        "next": [first.advice],
+    }
+    return [(label, values) for label, values in details.items() if values]
+
+
+def _csv_cell(value: str | int | list[str] | None) -> object:
+    if isinstance(value, int):
+        return value
+    return spreadsheet_safe(printable(" | ".join(value) if isinstance(value, list) else value or ""))
