@@ -127,6 +127,20 @@ def cold_inductor(module, args, kwargs):
         return values(torch.compile(lambda *args: module(*args, **kwargs))(*args))
 
 
+def autotuning_inductor(module, args, kwargs):
+    """Inductor times its kernels on random inputs. Which one wins is luck, so the values are not compared."""
+    with torch.no_grad(), torch._inductor.config.patch(freezing=True, force_disable_caches=True):
+        shape = torch.compile(module, mode="max-autotune-no-cudagraphs")(*args).shape
+    assert counters["inductor"]["select_algorithm_autotune"], "nothing was timed, so nothing was drawn"
+    return shape
+
+
+AUTOTUNED = {
+    "linear": lambda: (torch.nn.Linear(16, 48).eval(), (torch.ones(4, 16),), {}),
+    "batched product": lambda: (Call(torch.bmm), (torch.ones(2, 4, 16), torch.ones(2, 16, 48)), {}),
+}
+
+
 def shared_state():
     """The generators and the settings, as a program leaves them."""
     return [
@@ -165,7 +179,7 @@ WAYS = {
     "make_fx": traced_by(lambda module, args, kwargs: make_fx(module, record_stack_traces=True)(*args)),
     "export": traced_by(lambda module, args, kwargs: torch.export.export(module, args, kwargs).module()),
 }
-ALL_WAYS = {**WAYS, "cold inductor": cold_inductor}
+ALL_WAYS = {**WAYS, "cold inductor": cold_inductor, "autotuning inductor": autotuning_inductor}
 
 
 def observe(make, way):
@@ -221,9 +235,13 @@ if __name__ == "__main__":
     options = parser.parse_args()
     logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # skips a probe that takes longer than the compiles
     chosen = list(programs(options.modules))[:: options.every] + own_programs()
     work = [(f"{way}: {name}", make, way) for name, make in chosen for way in WAYS]
     work += [(f"cold inductor: {name}", make, "cold inductor") for name, make in own_programs()[::2]]
+    work += [
+        (f"autotuning inductor: {name}", make, "autotuning inductor") for name, make in AUTOTUNED.items()
+    ]
     arms = []
     for pid, file in [start_arm(guarded, work, options.alone) for guarded in (False, True)]:
         os.waitpid(pid, 0)

@@ -57,6 +57,7 @@ OPEN = {
     "checkpoint_picks_other_graph": (ALL, "CheckpointError"),
     "compile_during_import": (ALL, "hang"),
     "compiled_autograd_switched_off": (ALL, "the backward ran without compiled autograd"),
+    "division_error_changes_thread": ("2.13 2.16", "divisions by zero returned"),
     "export_changes_bystander": (ALL, "wrong"),
     "fake_op_loses_context": (ALL, "new_dynamic_size"),
     "limit_unseen_in_worker": ("2.13 2.16", "FailOnRecompileLimitHit"),
@@ -127,7 +128,7 @@ def test_plain_by_chance(name):
 def test_what_the_ledger_calls_open_still_fails(each_torch, name):
     releases, expected = OPEN[name]
     plain, guarded = (failure(each_torch, name, remedy) for remedy in ("none", "guard"))
-    if name == "limit_unseen_in_worker" and release(each_torch) == "2.11":
+    if name in ("limit_unseen_in_worker", "division_error_changes_thread") and release(each_torch) == "2.11":
         assert plain == guarded == ""
         return
     assert fails_with(guarded, expected), guarded

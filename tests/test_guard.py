@@ -149,6 +149,21 @@ def test_the_folder_works_when_copied_into_another_package(tmp_path, script):
     assert done.returncode == 0, done.stderr
 
 
+def test_two_copies_in_one_process_act_as_one(tmp_path):
+    shutil.copytree(ROOT / "fxlab" / "guard", tmp_path / "thread_fix")
+    result = run_script(f"""if True:
+        import sys, torch, fxlab.guard
+        sys.path.append({str(tmp_path)!r})
+        import thread_fix
+        thread_fix.install(only=["node_meta"], strict=True)
+        fxlab.guard.install(own_rng=True, strict=True)
+        assert thread_fix.status() == fxlab.guard.status() and thread_fix.status()["own_rng"].state == "applied"
+        fxlab.guard.uninstall()
+        assert thread_fix.diff() == ""
+    """)
+    assert result.outcome == "ok", result.tracebacks
+
+
 @pytest.mark.parametrize("look", ["stack_of(peer)", "waits_on_lock(peer)"])
 def test_a_collection_during_a_look_at_another_thread_does_not_deadlock(script, look):
     """Early Python 3.11 hangs if it frees a threading.local from inside sys._current_frames()."""

@@ -13,9 +13,9 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from . import rewriting, waits
+from . import review, rewriting, waits  # noqa: F401 - waits is read through _first_copy()
 from .edits import CannotApply, Edits, NotNeeded
 
 __all__ = ["CannotApply", "diff", "install", "status", "uninstall", "waits_given_up"]
@@ -44,6 +44,8 @@ _PATCHES = (
 )
 # Without its own flag, a thread would still take another thread's trace for its own.
 _NEEDS = {"module_calls": "tracing_flag", "take_turns": "tracing_flag"}
+# A process may hold several copies of this folder. The first to be installed does the work of them all.
+_FIRST_COPY = "the installed copy of fxlab.guard"
 
 
 class PatchStatus(NamedTuple):
@@ -78,20 +80,29 @@ def install(
     Example:
         fxlab.guard.install(skip=["cuda_graphs"], own_rng=True)
     """
-    wanted, unwanted = _known(_PATCHES if only is None else only), _known(skip)
+    wanted = _known(_PATCHES if only is None else only)
+    unwanted = _known(skip)
     wanted += [_NEEDS[name] for name in wanted if name in _NEEDS]
     names = [name for name in _PATCHES if name in wanted and name not in unwanted]
-    names += ["own_rng"] * bool(own_rng) + ["release_gil"] * bool(release_gil)
+    if own_rng:
+        names.append("own_rng")
+    if release_gil:
+        names.append("release_gil")
     import torch
 
     if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 11):
         reason = f"needs torch 2.11 or later, and this is torch {torch.__version__}"
         _complain(f"{reason}: nothing is guarded", strict)
-        return _status.update(dict.fromkeys(names, PatchStatus("cannot apply", reason)))
+        _status.update(dict.fromkeys(names, PatchStatus("cannot apply", reason)))
+        return
     from torch._dynamo import convert_frame
 
     # Dynamo's lock keeps out both a second install and a compile that is halfway through.
     with convert_frame.compile_lock:
+        first = sys.modules.setdefault(_FIRST_COPY, _first_copy())
+        if first.__name__ != __name__:
+            first.install(only=wanted, skip=unwanted, strict=strict, own_rng=own_rng, release_gil=release_gil)
+            return
         new = [name for name in names if name not in _status]
         try:
             for name in new:
@@ -106,7 +117,8 @@ def install(
 
 def uninstall() -> None:
     """Put back everything that install() changed. Call uninstall() while no other thread uses torch."""
-    _remove(list(_status | _edits))
+    first = sys.modules.pop(_FIRST_COPY, _first_copy())
+    first._remove(list(first._status | first._edits))
 
 
 def status() -> dict[str, PatchStatus]:
@@ -115,22 +127,26 @@ def status() -> dict[str, PatchStatus]:
     Example:
         fxlab.guard.status()["module_calls"].state  # "applied"
     """
-    return dict.fromkeys(_PATCHES, PatchStatus("not installed", "install() has not asked for it")) | _status
+    absent = PatchStatus("not installed", "install() has not asked for it")
+    return dict.fromkeys(_PATCHES, absent) | _first_copy()._status
 
 
 def diff() -> str:
-    """Return a unified diff of every function that the guard has changed, and a list of its other changes.
+    """Return a table of the patches, and then, patch by patch, a diff of every change that it has made.
 
     Example:
         print(fxlab.guard.diff())
     """
-    others = [f"# {name}: {change}\n" for name, edits in _edits.items() for change in edits.described]
-    return rewriting.unified_diff(_edits) + "".join(others)
+    return review.describe(_first_copy()._edits)
 
 
 def waits_given_up() -> int:
     """Return how often a thread has stopped waiting for one of the guard's locks, and gone on unprotected."""
-    return len(waits.given_up)
+    return len(_first_copy().waits.given_up)
+
+
+def _first_copy() -> Any:
+    return sys.modules.get(_FIRST_COPY, sys.modules[__name__])
 
 
 def _known(names: Iterable[str]) -> list[str]:

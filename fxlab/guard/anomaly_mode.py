@@ -82,5 +82,9 @@ def _stack_of(node: Any) -> list[str]:
     stack = _lines.marks[min(index, len(_lines.marks) - 1)][1]
     if node.next_functions:
         yet_to_run[number] = node.name(), stack
-        node.register_hook(lambda *_: yet_to_run.pop(number, None) and None)
+
+        def has_run(*gradients: object) -> None:
+            yet_to_run.pop(number, None)
+
+        node.register_hook(has_run)
     return stack

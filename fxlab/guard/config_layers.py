@@ -106,7 +106,7 @@ def _pop(entry: Any, writer: object) -> bool:
 
 
 def _private(config: Any, changes: Mapping[str, object], plain: Callable[[], Any]) -> Callable[[], Any]:
-    """dynamic=True or False patches the config round every call, so this one has to be fast."""
+    """dynamic=True or False patches the config around every call, so this one has to be fast."""
     entries = [(config._config[key], value) for key, value in changes.items()]
 
     def change() -> Callable[[], None]:
@@ -115,7 +115,8 @@ def _private(config: Any, changes: Mapping[str, object], plain: Callable[[], Any
                 return plain()
         me, added = threading.get_ident(), []
         for entry, value in entries:
-            entry.layers.append(layer := _Layer(me, value, None, False))
+            layer = _Layer(me, value, None, False)
+            entry.layers.append(layer)
             added.append((entry.layers, layer))
 
         def revert() -> None:

@@ -10,7 +10,6 @@ Assumes: that is all the state there is. This has not run on a GPU, so a second 
 import ctypes
 import sys
 import threading
-import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -24,14 +23,12 @@ from .edits import Edits, NotNeeded
 from .import_hook import once_imported, rewrite_later
 from .rewriting import BODY, rewrite
 from .waits import TimedLock
+from .warning import warn_once
 
 TREES = "torch._inductor.cudagraph_trees"
 CONTAINERS, LOCKS = "tree_manager_containers", "tree_manager_locks"
 
 _recording = TimedLock("another thread's CUDA graph recording", seconds=600)
-_not_yet_said = [
-    "fxlab.guard: CUDA graphs on this thread rely on the cuda_graphs patch, which no GPU has run"
-]
 
 
 def apply(edits: Edits) -> None:
@@ -46,6 +43,9 @@ def apply(edits: Edits) -> None:
 
 
 def _patch_trees(edits: Edits, trees: Any) -> None:
+    edits.described.append(
+        "calls Py_IncRef on each thread's table of trees, which torch would free too early"
+    )
     for imported_here in vars(trees.local).values():  # see _stash
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(imported_here))
     for method in ("__init__", "run_eager", "record_function"):
@@ -57,8 +57,7 @@ def _patch_trees(edits: Edits, trees: Any) -> None:
 def _set_up(local: threading.local) -> None:
     """In torch's thread state, which autograd's device thread takes over for each backward."""
     if not hasattr(local, CONTAINERS) and not torch._C._is_key_in_tls(CONTAINERS):
-        if _not_yet_said:  # plain torch raises here
-            warnings.warn(_not_yet_said.pop(), RuntimeWarning, stacklevel=1)
+        warn_once("CUDA graphs on this thread rely on the cuda_graphs patch, which no GPU has run")
         _stash(CONTAINERS, {})
         _stash(LOCKS, defaultdict(threading.Lock))
 

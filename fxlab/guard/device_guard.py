@@ -30,9 +30,8 @@ def apply(edits: Edits) -> None:
 
     def register_for_good() -> None:
         if not _registered.is_set() and threading.get_ident() != threading.main_thread().ident:
-            with contextlib.suppress(
-                RuntimeError
-            ):  # Python 3.12 starts no thread once the main one has ended
+            # Python 3.12 starts no thread once the main one has ended.
+            with contextlib.suppress(RuntimeError):
                 _thread.start_new_thread(register_and_stay, ())  # threading.enumerate() does not list it
                 if not _registered.wait(30):
                     give_up("the thread that keeps torch's stand-in device")

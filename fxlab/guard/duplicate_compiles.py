@@ -32,12 +32,14 @@ SPENT = "<used once>"
 # By thread: the compiles that ended while it waited, which may not have reached the cache yet.
 _inboxes: dict[int, list[tuple[object, object, Any]]] = {}
 # By guard manager: the thread that compiled the graph, and the region of the cache that it is for.
-_origins: weakref.WeakKeyDictionary[Any, tuple[threading.Thread, int]] = weakref.WeakKeyDictionary()
+# The reference to the thread is weak, because a Thread object may hold a finished trial's data.
+_origins: weakref.WeakKeyDictionary[Any, tuple[object, int]] = weakref.WeakKeyDictionary()
 _region = getattr(eval_frame, "get_eval_frame_isolate_recompiles_id", lambda: -1)
 
 
 def apply(edits: Edits) -> None:
     _never_matching()  # fail now, and not in the middle of a compile, if this torch cannot build one
+    edits.described.append("adds an entry that never matches to dynamo's cache, each time it reuses a graph")
     listening = {BODY: "with _guard_listening(): ..."}
     rewrite(edits, convert_frame, "CatchErrorsWrapper.__call__", listening, _guard_listening=_listening)
     hooks = {"_guard_uncount": _uncount, "_guard_reuse": _reuse, "_guard_announce": _announce}
@@ -55,7 +57,7 @@ def _listening() -> Iterator[None]:
 
 def _announce(result: Any, converter: Any, frame: Any) -> Any:
     if result.guarded_code is not None and not converter._export:
-        _origins[result.guarded_code.guard_manager] = threading.current_thread(), _region()
+        _origins[result.guarded_code.guard_manager] = weakref.ref(threading.current_thread()), _region()
         for inbox in list(_inboxes.values()):
             inbox.append((frame.f_code, _backend(converter), result.guarded_code))
     return result
@@ -63,11 +65,11 @@ def _announce(result: Any, converter: Any, frame: Any) -> Any:
 
 def _reuse(converter: Any, frame: Any) -> Any:
     """Another thread's graph, if dynamo would have taken it from the cache had it looked just now."""
-    me, code = threading.current_thread(), frame.f_code
+    me, code = weakref.ref(threading.current_thread()), frame.f_code
     cached = [(code, entry.backend, entry) for entry in eval_frame._debug_get_cache_entry_list(code)]
     for original, backend, graph in _inboxes.get(threading.get_ident(), []) + cached:
         thread, region = _origins.get(graph.guard_manager, (me, None))
-        if thread is me or region != _region() or original is not code or converter._export:
+        if thread == me or region != _region() or original is not code or converter._export:
             continue
         if backend == _backend(converter) and graph.guard_manager.check(frame.f_locals):
             return used_once(graph)

@@ -1,7 +1,7 @@
 """Reversible changes to objects that belong to someone else."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class NotNeeded(Exception):
@@ -12,12 +12,21 @@ class CannotApply(RuntimeError):
     """This torch's code is not what the patch expects."""
 
 
+class Rewrite(NamedTuple):
+    """One change to the code of a function."""
+
+    module: Any
+    name: str
+    before: bytes  # its syntax, pickled
+    after: Any
+
+
 class Edits:
     """One patch's changes, which can be listed and taken back. `fail` hears of a failure after install()."""
 
     def __init__(self, fail: Callable[[Exception], None] = lambda why: None) -> None:
         self.fail = fail
-        self.rewritten: list[tuple[str, Any, Any]] = []  # a function's name, its old code and its new code
+        self.rewritten: list[Rewrite] = []
         self.described: list[str] = []  # every other change, in words
         self._undo: list[Callable[[], object]] = []
 
@@ -36,6 +45,8 @@ class Edits:
         self.on_undo(lambda: setattr(owner, name, before) if had else delattr(owner, name))
         named = value if hasattr(value, "__qualname__") else type(value)
         place = ".".join(filter(None, (getattr(owner, "__module__", None), owner.__name__, name)))
+        if name.startswith("_guard_"):  # for rewritten code to use; the diff shows where
+            place = name
         if value is not before:
             verb = f"replaces {place} with" if had else f"adds {place} ="
             self.described.append(f"{verb} {named.__module__}.{named.__qualname__}")

@@ -1,11 +1,13 @@
 """Let a thread draw from a CPU generator of its own, where torch would use the shared one.
 
 Every random function on the CPU ends in one of the OPERATORS. A small kernel in front of each fills in its
-`generator` argument, and torch.random's functions are pointed at the same generator.
+`generator` argument, and torch.random's functions are pointed at the same generator. The kernels are written
+in Python, which slows each draw and has other side effects, so they are registered only once they are needed.
 """
 
 import contextlib
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +16,7 @@ from torch._C import DispatchKey
 
 from .edits import Edits
 from .rewriting import rewrite
+from .warning import warn_once
 
 OPERATORS = (
     "bernoulli bernoulli_ binomial cauchy_ exponential_ geometric_ log_normal_ multinomial normal normal_ "
@@ -29,15 +32,20 @@ class _Mine(threading.local):
 
 
 _mine = _Mine()
+_libraries: list[Any] = []  # one, once the kernels are registered
 
 
 def outside_compiles() -> Any:
-    """The own_rng option replaces this function."""
+    """The own_rng option replaces this function, and the next."""
     return default_generator
 
 
+def before_a_draw() -> None:
+    pass
+
+
 def current() -> Any:
-    return _mine.copies[-1] if _mine.copies else outside_compiles()
+    return _mine.copies[-1] if _mine.copies and _libraries else outside_compiles()
 
 
 def is_compiling() -> bool:
@@ -46,13 +54,20 @@ def is_compiling() -> bool:
 
 @contextlib.contextmanager
 def private_copy() -> Iterator[None]:
-    """In this block the thread draws its usual numbers, but its generator stays as it is."""
+    """In this block the thread draws from a copy of its generator, if the kernels have been registered."""
     copies, copy = _mine.copies, current().clone_state()
     copies.append(copy)
     try:
         yield
     finally:
         copies.remove(copy)
+
+
+@contextlib.contextmanager
+def no_modes() -> Iterator[None]:
+    """A generator's state is a tensor, which a trace's modes must not see."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        yield
 
 
 def route_draws(edits: Edits) -> None:
@@ -62,28 +77,57 @@ def route_draws(edits: Edits) -> None:
         rewrite(
             edits, torch.random, name, {"default_generator": "_guard_generator()"}, _guard_generator=current
         )
-    library = torch.library.Library("aten", "IMPL")
-    edits.on_undo(library._destroy)
+    edits.described.append(f"registers a Python kernel at BackendSelect, once needed, for: {OPERATORS}")
+    edits.on_undo(_remove_kernels)
+
+
+def register_kernels() -> None:
+    """They stay until uninstall(), because removing one that another thread is running would crash."""
+    if _libraries:
+        return
+    for copy in _mine.copies[:1]:  # this compile has drawn from the shared generator so far, so undo that
+        with no_modes():
+            default_generator.set_state(copy.get_state())
+    _libraries.append(torch.library.Library("aten", "IMPL"))
     for packet in (getattr(torch.ops.aten, name) for name in OPERATORS.split()):
         for operator in (getattr(packet, overload) for overload in packet.overloads()):
             arguments = [argument.name for argument in operator._schema.arguments]
-            if "generator" in arguments and operator.has_kernel_for_dispatch_key(DispatchKey.CPU):
+            if "generator" not in arguments or not operator.has_kernel_for_dispatch_key(DispatchKey.CPU):
+                continue
+            kernel = _kernel(operator, arguments.index("generator"))
+            try:
                 # BackendSelect comes after autograd and Python's modes, so graphs are traced as before.
-                library.impl(operator, _kernel(operator, arguments), "BackendSelect", with_keyset=True)
-                edits.described.append(f"registers a kernel for {operator.name()} at BackendSelect")
+                _libraries[0].impl(operator, kernel, "BackendSelect", with_keyset=True)
+            except RuntimeError:
+                warn_once(f"{operator} has a kernel of yours, so it always draws from the shared generator")
 
 
-def _kernel(operator: Any, arguments: list[str]) -> Callable[..., Any]:
-    position = arguments.index("generator")
+def _remove_kernels() -> None:
+    while _libraries:
+        _libraries.pop()._destroy()
 
+
+def _kernel(operator: Any, position: int) -> Callable[..., Any]:
     def fill_in_generator(keys: Any, *args: Any, **kwargs: Any) -> Any:
         keys, generator = keys.remove(DispatchKey.BackendSelect), current()
-        if generator is not default_generator and keys.highestPriorityTypeId() == DispatchKey.CPU:
+        # All of Inductor runs under the Python dispatcher, whose key would hide the device's.
+        if (
+            generator is not default_generator
+            and keys.remove(DispatchKey.PythonDispatcher).highestPriorityTypeId() == DispatchKey.CPU
+        ):
             given = args[position] if len(args) > position else kwargs.get("generator")
-            if (
-                given is None or given._cdata == default_generator._cdata
-            ):  # random_split passes the shared one
-                args, kwargs["generator"] = args[:position], generator
+            # random_split passes the shared generator by name.
+            if given is None or given._cdata == default_generator._cdata:
+                before_a_draw()
+                args = args[:position]
+                kwargs["generator"] = generator
         return operator.redispatch(keys, *args, **kwargs)
 
     return fill_in_generator
+
+
+def is_called_by(*packages: str) -> bool:
+    """Whether the nearest caller outside the guard, and the functions that it hooks, is in these packages."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+    hooked = (f"{__package__}.", "threading", "concurrent.", "torch.random")
+    return next((name for name in modules if not name.startswith(hooked)), "").startswith(packages)

@@ -9,17 +9,17 @@ Assumes: settings are changed through the SETTERS. A direct call into torch._C i
 
 import contextlib
 import threading
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._dynamo import convert_frame
+from torch._dynamo import convert_frame, guards
 
 from .duplicate_compiles import used_once
 from .edits import CannotApply, Edits
 from .rewriting import BODY, rewrite
 from .waits import TimedLock
+from .warning import warn
 
 ATTEMPTS = 3
 # How torch's releases write each setting back.
@@ -36,7 +36,7 @@ SETTERS = (
     (torch, "use_deterministic_algorithms"),
     (torch, "set_deterministic_debug_mode"),
     (torch, "set_float32_matmul_precision"),
-    (torch.backends.m, "ContextProp.__set__"),  # torch.backends is a wrapper round this module
+    (torch.backends.m, "ContextProp.__set__"),  # torch.backends is a wrapper around this module
     (torch.backends.cuda, "cuBLASModule.__setattr__"),
 )
 
@@ -66,6 +66,13 @@ def apply(edits: Edits) -> None:
         "_compile(": "attempt.settle(...)",
     }
     rewrite(edits, convert_frame, "ConvertFrameAssert.__call__", retrying, _guard_attempts=_attempts)
+    # Dynamo asserts that a new graph's guards pass, which they cannot once a setting has moved.
+    excused = {"self.guard_manager.check(": "... or _guard_has_moved()"}
+    rewrite(edits, guards, "CheckFunctionManager.__init__", excused, _guard_has_moved=_has_moved)
+
+
+def _has_moved() -> bool:
+    return any(heard for thread, heard in list(_listeners.values()) if thread == threading.get_ident())
 
 
 def _values() -> dict[str, object]:
@@ -85,12 +92,15 @@ def _announcing() -> Iterator[None]:
         if not dynamos_view.check():
             changed.add("something that graphs depend on")
         for thread, heard in list(_listeners.values()):
-            heard.update(changed if thread != threading.get_ident() else ())
+            if thread != threading.get_ident():
+                heard.update(changed)
 
 
 @contextlib.contextmanager
 def _changes_elsewhere() -> Iterator[set[str]]:
-    _listeners[key := object()] = _, heard = threading.get_ident(), set[str]()
+    key = object()
+    heard: set[str] = set()
+    _listeners[key] = threading.get_ident(), heard
     try:
         yield heard
     finally:
@@ -128,8 +138,10 @@ class _Attempt:
             return result
         if not self.is_last:
             raise _Moved
-        message = "fxlab.guard: another thread keeps changing a process-wide setting, so a graph is not kept"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        warn(
+            "another thread keeps changing a process-wide setting, so a graph is not kept. "
+            "Change such settings before your threads start."
+        )
         return used_once(result.guarded_code)
 
 

@@ -31,7 +31,8 @@ def once_imported(edits: Edits, name: str, patch: Callable[[Any], object]) -> No
         except Exception as why:
             edits.fail(why)
 
-    edits.described.append(waiting := f"waits in sys.meta_path for {name} to be imported")
+    waiting = f"waits in sys.meta_path for {name} to be imported"
+    edits.described.append(waiting)
     edits.on_undo(AfterImport(name, patch_late).cancel)
 
 

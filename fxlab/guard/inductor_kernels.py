@@ -3,15 +3,18 @@
 Torch: graphs share each kernel's CachingAutotuner. To cache it, a compile strips its launchers, copies it
     and restores them. Its first launch times several launchers, and from 2.13 unloads the losers.
 Fails: a launch finds no launcher, or runs one that another thread's first launch has just unloaded.
-Change: a compile strips a twin. A first launch takes a lock, and looks again inside it.
-Assumes: a kernel with one launcher is tuned. Tested with stand-in launchers; this has not run on a GPU.
+Change: a compile strips a twin. Each step of a kernel's tuning takes a lock, and looks again inside it.
+Assumes: run() starts every such step. Tested with stand-in launchers; this has not run on a GPU.
 """
 
+import ast
+import inspect
+import textwrap
 from typing import Any
 
 from .edits import Edits
-from .import_hook import rewrite_later
-from .rewriting import BODY
+from .import_hook import once_imported, rewrite_later
+from .rewriting import BODY, rewrite
 from .waits import TimedLock
 
 # One for all kernels: a lock on a kernel would not survive its pickling, and timings need a quiet GPU anyway.
@@ -20,11 +23,18 @@ _tuning = TimedLock("another thread's tuning of a kernel", seconds=600)
 
 def apply(edits: Edits) -> None:
     on_a_twin = {BODY: "kernel = _guard_twin(kernel)\n..."}
-    bundler, heuristics = "torch._inductor.triton_bundler", "torch._inductor.runtime.triton_heuristics"
+    bundler = "torch._inductor.triton_bundler"
     rewrite_later(edits, bundler, "TritonBundler.put_static_autotuner", on_a_twin, _guard_twin=_twin)
-    untuned = "if len(self.launchers) != 1:"
-    locked = {untuned: f"{untuned}\n with _guard_tuning.held(): ..."}
-    rewrite_later(edits, heuristics, "CachingAutotuner.run", locked, _guard_tuning=_tuning)
+
+    def lock_each_step(heuristics: Any) -> None:
+        # Coordinate descent, and from 2.13 the tuning of combo kernels, follow the choice of a launcher.
+        run = ast.parse(textwrap.dedent(inspect.getsource(heuristics.CachingAutotuner.run)))
+        tests = [f"if {ast.unparse(node.test)}:" for node in ast.walk(run) if isinstance(node, ast.If)]
+        steps = ["if len(self.launchers) != 1:", *(test for test in tests if "found_by_" in test)]
+        locked = {step: f"{step}\n with _guard_tuning.held(): ..." for step in steps}
+        rewrite(edits, heuristics, "CachingAutotuner.run", locked, _guard_tuning=_tuning)
+
+    once_imported(edits, "torch._inductor.runtime.triton_heuristics", lock_each_step)
 
 
 def _twin(kernel: Any) -> Any:

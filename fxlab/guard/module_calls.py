@@ -12,14 +12,13 @@ import queue
 import sys
 import threading
 from concurrent.futures import thread as thread_pool
-from typing import Any
 
 import torch
-from torch.fx import _symbolic_trace
+from torch.fx import _symbolic_trace, proxy
 
 from .edits import Edits
 from .rewriting import BODY, rewrite
-from .trace_threads import Route, give, open_routes, take
+from .trace_threads import Route, give, open_routes, take, warn_if_outsider
 
 TASK = "task" if sys.version_info >= (3, 14) else "fn, args, kwargs"
 # Where a job is handed over, and where a thread begins it. Dynamo is not to see these calls.
@@ -33,21 +32,20 @@ HAND_OVERS = (
 
 
 def apply(edits: Edits) -> None:
-    routed = {"_PatchedFnSetAttr(": "_guard_routed(self, cls, name, new_fn)"}
-    rewrite(edits, _symbolic_trace, "_Patcher.patch_method", routed, _guard_routed=_routed)
+    routed = {"_PatchedFnSetAttr(": "_guard_route(self, cls, name, new_fn)"}
+    rewrite(edits, _symbolic_trace, "_Patcher.patch_method", routed, _guard_route=Route)
+    noticing = {BODY: "_guard_warn_if_outsider(self)\n..."}
+    rewrite(edits, proxy, "TracerBase.create_proxy", noticing, _guard_warn_if_outsider=warn_if_outsider)
     hooks = {"_guard_give": give, "_guard_take": take, "_guard_in_dynamo": torch.compiler.is_dynamo_compiling}
     for module, function, call in HAND_OVERS:
         if module is not queue or queue.Queue.__module__ == "queue":  # gevent has a Queue of its own
-            rewrite(edits, module, function, {BODY: f"if not _guard_in_dynamo(): {call}\n..."}, **hooks)
-
-
-def _routed(patcher: Any, cls: type, name: str, traced: Any) -> Any:
-    route = Route(patcher, cls, name, traced)
-    return _symbolic_trace._PatchedFnSetAttr(cls, name, route.plain, route)
+            # With no trace open this calls nothing, so it also works under a mock, and at shutdown.
+            in_a_trace = {BODY: f"if _guard_traces and not _guard_in_dynamo(): {call}\n..."}
+            rewrite(edits, module, function, in_a_trace, _guard_traces=open_routes, **hooks)
 
 
 def _end_other_threads_traces() -> None:
-    for route in list(open_routes()):
+    for route in open_routes.copy():
         if route.thread != threading.get_ident():
             route.patcher.__exit__(None, None, None)
 

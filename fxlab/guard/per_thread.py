@@ -18,7 +18,9 @@ import torch
 from .edits import Edits
 from .rewriting import fill, recompile, transform_children
 from .trace_threads import thread_served
-from .waits import in_forked_child
+from .waits import TimedLock, in_forked_child
+
+_writing = TimedLock("another thread's change to one of torch's globals", seconds=5)
 
 
 class Variable(dict[int, object]):
@@ -36,18 +38,24 @@ class Variable(dict[int, object]):
 
     @value.setter
     def value(self, value: object) -> None:
-        me, inherited = get_ident(), self._inherited()
-        # No call from here on, so no other thread can run between these steps.
-        if self.space[self.name] is not self.shown:
-            for thread in [*self]:
-                del self[thread]
-        self[me] = value
-        if value is inherited:
-            del self[me]
-        self.shown = self.space[self.name] = value if me in self or not self else self[[*self][-1]]
+        with _writing.held():
+            if self.space[self.name] is not self.shown:
+                self.clear()
+            if value is self._inherited():
+                self.pop(get_ident(), None)
+            else:
+                self[get_ident()] = value
+            if get_ident() not in self:  # the global goes on showing a thread that still has a value
+                value = next(reversed(self.values()), value)
+            self._show(value)
+
+    def _show(self, value: object) -> None:
+        # Readers take no lock, and compare these two. CPython switches threads only at a call or a loop's
+        # end, and this statement has neither, so a reader sees both writes or none.
+        self.shown = self.space[self.name] = value
 
     def _own(self) -> object:
-        return self[get_ident()] if get_ident() in self else self._inherited()
+        return self.get(get_ident(), self._inherited())
 
     def _inherited(self) -> object:
         return self.get(thread_served(), self.idle)
@@ -57,7 +65,7 @@ class Variable(dict[int, object]):
         if self and not isinstance(self, Container):
             for thread in self.keys() - {get_ident()}:
                 del self[thread]
-            self.shown = self.space[self.name] = self.get(get_ident(), self.idle)
+            self._show(self.get(get_ident(), self.idle))
 
 
 class Container(Variable):
@@ -67,12 +75,13 @@ class Container(Variable):
         thread = thread_served() or get_ident()
         if thread not in self:
             self[thread] = type(self.idle)() if self else self.shown
-        value = self.shown = self.space[self.name] = self[thread]
-        return value
+        self._show(self[thread])
+        return self[thread]
 
     @Variable.value.setter  # type: ignore[attr-defined]
     def value(self, value: object) -> None:
-        self[thread_served() or get_ident()] = self.shown = self.space[self.name] = value
+        self[thread_served() or get_ident()] = value
+        self._show(value)
 
 
 def localise(

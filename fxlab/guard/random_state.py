@@ -2,10 +2,10 @@
 
 Torch: a compile saves each generator's state and writes it back at the end, to hide its own draws.
 Fails: another thread draws in between, and after the compile draws the same numbers again.
-Change: a compile draws from a private copy of torch's CPU generator, so the shared one is never written.
-    Python's and CUDA's generators cannot be redirected. A compile that begins with no other thread alive
-    restores them as torch does. Otherwise it restores them only round each of the short steps in DRAWERS.
-Assumes: beside other threads, a custom backend draws from neither of those two.
+Change: once other threads exist, a compile draws from a private copy of torch's CPU generator, and never
+    writes the shared one. Python's and CUDA's generators cannot be redirected, so it restores those only
+    around each of the short steps in DRAWERS. With no other thread, a compile does as plain torch does.
+Assumes: beside other threads, a compile draws from Python's or CUDA's generator only in those steps.
 """
 
 import contextlib
@@ -18,23 +18,34 @@ from typing import Any
 import torch
 from torch._dynamo import convert_frame, utils
 from torch._functorch import aot_autograd
+from torch.fx import GraphModule
 
 from . import generators
 from .edits import Edits
 from .import_hook import rewrite_later
 from .rewriting import BODY, rewrite
 
-# Where a compile runs the user's code, or draws real numbers itself. The last item says which code runs.
+# Where a compile runs the user's code, or uses real random numbers itself; and on what condition.
 DRAWERS = (
-    ("torch._dynamo.variables.nn_module", "initialize_lazy_module", ""),
-    ("torch._dynamo.variables.functions", "invoke_and_store_as_constant", ""),
-    ("torch._dynamo.variables.user_defined", "call_random_fn", ""),
-    ("torch._dynamo.symbolic_convert", "InstructionTranslatorBase.IMPORT_NAME", ""),
-    ("torch._dynamo.utils", "run_node", "node.target"),
-    ("torch.fx.experimental.symbolic_shapes", "PropagateUnbackedSymInts.run_node", "n.target"),
-    ("torch._dynamo.testing", "rand_strided", ""),
-    ("torch._inductor.fx_passes.pad_mm", "_should_pad", ""),
-    ("torch._inductor.compile_fx", "cudagraphify_impl", ""),
+    ("torch._dynamo.variables.nn_module", "initialize_lazy_module", "True"),
+    ("torch._dynamo.variables.functions", "invoke_and_store_as_constant", "True"),
+    ("torch._dynamo.variables.user_defined", "call_random_fn", "True"),
+    ("torch._dynamo.variables.misc", "RandomVariable.__init__", "True"),
+    ("torch._dynamo.symbolic_convert", "InstructionTranslatorBase.IMPORT_NAME", "True"),
+    ("torch._dynamo.utils", "run_node", "_guard_is_users(node, args)"),
+    (
+        "torch.fx.experimental.symbolic_shapes",
+        "PropagateUnbackedSymInts.run_node",
+        "_guard_is_users(n, self.fetch_args_kwargs_from_env(n)[0])",
+    ),
+    (
+        "torch.autograd.function",
+        "BackwardCFunction.apply",
+        "not self._forward_cls.__module__.startswith('torch._higher_order_ops')",
+    ),
+    ("torch._dynamo.testing", "rand_strided", "True"),
+    ("torch._inductor.fx_passes.pad_mm", "_should_pad", "True"),
+    ("torch._inductor.compile_fx", "cudagraphify_impl", "True"),
 )
 UNLESS_BESIDE_THREADS = "None if _guard_rng.states else ..."
 
@@ -48,6 +59,7 @@ class _Mine(threading.local):
 
 _mine = _Mine()
 _started_by_compiles: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # Inductor's pool, for one
+_lone_compiles: list[None] = []  # an item for each compile under way that began with no other thread
 
 
 def apply(edits: Edits) -> None:
@@ -67,9 +79,13 @@ def apply(edits: Edits) -> None:
         preserving["device_module.set_rng_state("] = UNLESS_BESIDE_THREADS
     rewrite(edits, utils, "preserve_rng_state", preserving, **hooks)
 
-    for module, function, target in DRAWERS:
-        swapping = {BODY: f"with _guard_own_states({target}): ..."}
-        rewrite_later(edits, module, function, swapping, _guard_own_states=_own_states)
+    hooks = {"_guard_rng": _mine, "_guard_own_states": _own_states, "_guard_is_users": _is_users}
+    for module, function, condition in DRAWERS:
+        swapping = {BODY: f"with _guard_own_states(_guard_rng.states and {condition}): ..."}
+        rewrite_later(edits, module, function, swapping, **hooks)
+    starting = {BODY: "if _guard_compiles and not _guard_in_dynamo(): _guard_thread_starts()\n..."}
+    hooks = {"_guard_thread_starts": _thread_starts, "_guard_in_dynamo": torch.compiler.is_dynamo_compiling}
+    rewrite(edits, threading, "Thread.start", starting, _guard_compiles=_lone_compiles, **hooks)
     muted = "patch('torch.cuda.set_rng_state', {})"
     muting = {muted.format("lambda *args: None"): muted.format("_guard_muted()")}
     rewrite(edits, aot_autograd, "create_aot_state", muting, _guard_muted=_muted_here)
@@ -102,24 +118,42 @@ def _compiling(*names: str, saved_by_cpp: Any = None) -> Iterator[None]:
     if outer is None:
         others = set(threading.enumerate()) - me - set(_started_by_compiles)
         _mine.states = dict.fromkeys(names if others else ())
+        if others:
+            generators.register_kernels()
+        else:
+            _lone_compiles.append(None)
     try:
         yield
     finally:
         if _mine.states:
             _mine.not_to_restore = saved_by_cpp
         elif outer is None:
+            _lone_compiles.pop()
             _started_by_compiles.update(set(threading.enumerate()) - me)
         _mine.states = outer
 
 
+def _thread_starts() -> None:
+    """A thread that the user's code starts in the middle of a compile may draw. Torch's helpers do not."""
+    if not generators.is_called_by("torch.", "tqdm."):
+        generators.register_kernels()
+
+
+def _is_users(node: Any, arguments: Any = ()) -> bool:
+    """Whether a graph's node runs the user's Python: itself, or in a body such as a branch of cond."""
+    package = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
+    bodies = [part for body in arguments if isinstance(body, GraphModule) for part in body.modules()]
+    inner = [inner for body in bodies if isinstance(body, GraphModule) for inner in body.graph.nodes]
+    return package not in ("torch", "_operator", "builtins", "math") or any(map(_is_users, inner))
+
+
+def _own_states(is_needed: object) -> contextlib.AbstractContextManager[None]:
+    return _swapped_in(_mine.states) if is_needed and not _mine.is_swapped else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def _own_states(target: object = _mine) -> Iterator[None]:
-    """Swap the compile's own states in for one step. A graph node that is one of torch's does not draw."""
-    package = (getattr(target, "__module__", None) or "torch").partition(".")[0]
-    states = _mine.states
-    if not states or _mine.is_swapped or package in ("torch", "_operator", "builtins", "math"):
-        yield
-        return
+def _swapped_in(states: Any) -> Iterator[None]:
+    """Put the compile's own `states` in the shared generators, for one step."""
     with contextlib.ExitStack() as stack:
         _mine.is_swapped = True
         stack.callback(setattr, _mine, "is_swapped", False)
@@ -137,7 +171,7 @@ def _swap(states: dict[str, Any], name: str) -> None:
         if name == "python"
         else (module.get_rng_state, module.set_rng_state)
     )
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+    with generators.no_modes():
         wanted, states[name] = states[name], get()
         if wanted is not None:
             put(wanted)

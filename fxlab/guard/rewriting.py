@@ -8,7 +8,6 @@ import __future__
 
 import ast
 import contextlib
-import difflib
 import functools
 import inspect
 import pickle
@@ -18,13 +17,14 @@ from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from .edits import CannotApply, Edits
+from .edits import CannotApply, Edits, Rewrite
 
 BODY = "the whole body"
 MATCHED = (ast.Call, ast.Attribute, ast.Name, ast.Assign, ast.Global, ast.Return)
 
-# The syntax of each function before and after a change. It lets two patches change one function.
-_trees: dict[CodeType, Any] = {}
+# Rewritten code carries its own syntax, as a last constant that starts with this. That lets a later change
+# build on it, even one that a copy of this folder makes from another package.
+SYNTAX = "the guard's syntax of this code"
 
 
 def rewrite(edits: Edits, module: ModuleType, name: str, changes: Mapping[str, str], **hooks: object) -> None:
@@ -50,7 +50,8 @@ def rewrite(edits: Edits, module: ModuleType, name: str, changes: Mapping[str, s
                 if changes.keys() != {BODY}:  # the search is slow
                     transform_children(node, change)
                 node.body = fill(changes.get(BODY, "..."), node.body)
-                return unused.discard(BODY)
+                unused.discard(BODY)
+                return
 
     for hook, value in hooks.items():  # first, since another thread may run the new code at once
         edits.set(module, hook, value)
@@ -88,18 +89,17 @@ def recompile(
         if not wanted(name, text):
             continue
         running = next((f.__code__ for f in live if f.__code__.co_qualname == name), None)
-        tree = _trees[running] if running in _trees else _parse(name, line, text)
-        # A listener of `fxlab exec --watch` gives way to a copy of this folder in another package.
-        is_watched = running and "'_watch_" in str(_outline(running))
+        tree = _syntax_of(running) or _parse(name, line, text)
         old = _compile(tree, name, module)
-        if running is None or not (is_watched or _outline(old) == _outline(running)):
+        if running is None or _outline(old) != _outline(running):
             raise CannotApply(f"{module.__name__}.{name} does not match its source; already patched?")
-        _trees[running], tree = tree, pickle.loads(pickle.dumps(tree))  # deepcopy is ten times slower
+        before = pickle.dumps(_function(tree))  # deepcopy is ten times slower
         edit(_function(tree))
-        if (new := _compile(tree, name, module)) == old:  # only a comment mentioned what was wanted
+        new = _compile(tree, name, module)
+        if new == old:  # only a comment mentioned what was wanted
             continue
-        _trees[new] = tree
-        edits.rewritten.append((f"{module.__name__}.{name}", running, new))
+        new = new.replace(co_consts=(*new.co_consts, (SYNTAX, pickle.dumps(tree))))
+        edits.rewritten.append(Rewrite(module, name, before, _function(tree)))
         renewed = {code.co_qualname: code for code in nested_code(new)}
         for function in live:
             if function.__code__ in nested_code(running):
@@ -107,22 +107,11 @@ def recompile(
                 function.__code__ = renewed[function.__code__.co_qualname]
 
 
-def unified_diff(patches: Mapping[str, Edits]) -> str:
-    """Each function as torch wrote it, against what its last patch left. Comments are not part of either."""
-    changes: dict[str, list[tuple[str, CodeType, CodeType]]] = {}
-    for patch, edits in patches.items():
-        for name, old, new in edits.rewritten:
-            changes.setdefault(name, []).append((patch, old, new))
-    lines: list[str] = []
-    for name, steps in sorted(changes.items()):
-        old, new = (ast.unparse(_function(_trees[code])).splitlines() for code in (steps[0][1], steps[-1][2]))
-        # As `diff -w` does, count a line that has only moved into a `with` block as unchanged.
-        same = difflib.SequenceMatcher(None, [*map(str.strip, old)], [*map(str.strip, new)], autojunk=False)
-        for old_at, new_at, size in same.get_matching_blocks():
-            old[old_at : old_at + size] = new[new_at : new_at + size]
-        authors = ", ".join(dict.fromkeys(patch for patch, _, _ in steps))
-        lines += difflib.unified_diff(old, new, name, name, "", authors, lineterm="")
-    return "".join(f"{line}\n" for line in lines)
+def _syntax_of(code: CodeType | None) -> Any:
+    match code and code.co_consts:
+        case [*_, (str(mark), syntax)] if mark == SYNTAX:
+            return pickle.loads(syntax)
+    return None
 
 
 def _function(tree: Any) -> Any:

@@ -93,7 +93,8 @@ class TurnLock:
         with self._changed:
             while later := self._running_elsewhere(start=self._turns.index(self._mine()[0])):
                 if all([turn.has_stalled() for turn in later]):
-                    return give_up("another thread's compile or trace")
+                    give_up("another thread's compile or trace")
+                    return
                 self._changed.wait(POLL_SECONDS)
 
     def _may_run(self, turn: _Turn) -> bool:

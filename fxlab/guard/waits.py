@@ -2,29 +2,30 @@
 
 import contextlib
 import os
-import sys
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
+
+from .warning import warn
 
 given_up: list[str] = []
 
 
 def give_up(waited_for: str) -> None:
     given_up.append(waited_for)
-    message = f"fxlab.guard: gave up waiting for {waited_for}; going on as torch would without the guard"
-    try:
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-    except RuntimeWarning:  # -W error must not fail a program that works without the guard
-        print(f"RuntimeWarning: {message}", file=sys.stderr)
+    warn(f"gave up waiting for {waited_for}; going on as torch would without the guard")
 
 
 def in_forked_child(method: Callable[[], object]) -> None:
     """Call a bound method in every forked child, for as long as its object lives."""
     alive = weakref.WeakMethod(method)
+
+    def call_if_alive() -> None:
+        if live := alive():
+            live()
+
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=lambda: (live := alive()) and live())
+        os.register_at_fork(after_in_child=call_if_alive)
 
 
 class TimedLock:

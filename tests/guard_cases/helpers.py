@@ -2,6 +2,7 @@ import asyncio
 import json
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -90,3 +91,13 @@ def run_thread(function):
     """On a new thread, which has ended by the time that this returns."""
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(function).result(WAIT)
+
+
+@contextmanager
+def guards_warnings():
+    """A list that, after the block, holds the text of each warning that the guard gave."""
+    said = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield said
+    said += [str(each.message) for each in caught if str(each.message).startswith("fxlab.guard")]

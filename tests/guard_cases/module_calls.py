@@ -1,8 +1,12 @@
+import gc
 import queue
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from multiprocessing.pool import ThreadPool
+from types import SimpleNamespace
 
 import torch
 import torch._dynamo
@@ -11,7 +15,7 @@ from torch import fx, nn
 
 from fxlab import guard
 
-from .helpers import WAIT, a_compile, compiled, in_thread, parked
+from .helpers import WAIT, a_compile, compiled, guards_warnings, in_thread, parked
 
 
 def case_traced_code_may_hand_work_to_threads():
@@ -93,8 +97,6 @@ def case_a_bystander_may_use_the_model_that_is_being_traced():
 
 
 def case_a_standing_worker_is_traced_by_its_calls_arguments():
-    from multiprocessing.pool import ThreadPool
-
     class Model(nn.Sequential):
         def forward(self, x):
             return pool.apply_async(self[0], (x,)).get(WAIT)
@@ -121,3 +123,61 @@ def case_a_pool_that_served_the_trace_serves_others_plainly():
     assert type(pool.submit(model[0], torch.ones(2)).result(WAIT)) is torch.Tensor
     leave.set()
     assert len(trace.result(WAIT).graph.nodes) == 3
+
+
+def traced_through_a_standing_worker(pack, unpack):
+    """The graph's code, and the guard's warnings. The proxy reaches the worker inside pack(x)."""
+
+    class Head(nn.Linear):
+        def forward(self, packed):
+            return self.bias * 2 + unpack(packed)
+
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return pool.apply_async(self[0], (pack(x),)).get(WAIT)
+
+    pool = ThreadPool(1)
+    with guards_warnings() as said:
+        code = fx.symbolic_trace(Model(Head(2, 2))).code
+    return code, said
+
+
+def case_a_proxy_is_found_at_any_depth_and_one_that_is_hidden_gets_a_warning():
+    deep = (lambda x: [0] * 99 + [{"a": [[[[[[(x,)]]]]]]}]), (lambda p: p[99]["a"][0][0][0][0][0][0][0])
+    expected = traced_through_a_standing_worker(*deep)
+    guard.install()
+    assert traced_through_a_standing_worker(*deep) == expected
+    _, said = traced_through_a_standing_worker(lambda x: SimpleNamespace(x=x), lambda packed: packed.x)
+    assert ["may hold a weight as a constant" in text for text in said] == [True]
+
+
+def case_a_worker_that_served_a_trace_does_not_keep_its_model():
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return pool.submit(self[0], x).result(WAIT)
+
+    guard.install()
+    pool, model = ThreadPoolExecutor(1), Model(nn.Linear(2, 2))
+    fx.symbolic_trace(model)
+    pool.submit(int).result(WAIT)
+    freed = weakref.ref(model)
+    del model
+    gc.collect()
+    assert freed() is None
+
+
+def case_with_no_trace_open_the_standard_library_calls_nothing_of_ours():
+    called, items = set(), queue.Queue()
+    guard.install()
+    fx.symbolic_trace(nn.ReLU())
+    a_compile()
+
+    def listen(frame, event, _):
+        called.add(frame.f_globals["__name__"].partition(".")[0])
+
+    threading.setprofile(listen)
+    sys.setprofile(listen)
+    items.put(in_thread(int))
+    items.get()
+    sys.setprofile(None)
+    assert "queue" in called and not called & {"fxlab", "torch"}

@@ -1,4 +1,5 @@
 import functools
+import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fxlab import guard
 
-from .helpers import WAIT, compiled, in_thread, run_thread
+from .helpers import WAIT, compiled, guards_warnings, in_thread, run_thread
 
 
 def random_operators():
@@ -143,3 +144,83 @@ def case_a_threads_seed_reaches_only_its_current_gpu():
     torch.cuda.manual_seed = lambda seed: seeded.append(("current", seed))
     torch.manual_seed(1), in_thread(torch.manual_seed, 2)
     assert seeded == [("all", 1), ("current", 2)]
+
+
+def case_threads_that_live_together_never_share_a_stream():
+    def helper_of_a_seeded_worker():
+        torch.manual_seed(42)
+        return run_thread(lambda: (together.wait(), torch.initial_seed())[1])
+
+    guard.install(own_rng=True)
+    together, pool = threading.Barrier(3, timeout=WAIT), ThreadPoolExecutor(3)
+    seeds = [job.result(WAIT) for job in [pool.submit(helper_of_a_seeded_worker) for _ in range(3)]]
+    assert len(set(seeds)) == 3 and max(seeds) < 2**32
+
+
+def case_a_seeded_evaluation_does_not_make_later_threads_repeat():
+    def in_fork_rng():
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+
+    def by_hand():
+        state = torch.get_rng_state()
+        torch.manual_seed(0)
+        torch.set_rng_state(state)
+
+    guard.install(own_rng=True)
+    torch.manual_seed(0)
+    seeds = []
+    for evaluate in (in_fork_rng, in_fork_rng, by_hand, by_hand, int):
+        seeds.append(run_thread(torch.initial_seed))
+        evaluate()
+    assert len(set(seeds)) == 5
+
+
+def case_one_seed_and_checkpointing_raise_no_warning_but_a_later_seed_does():
+    def checkpoints():
+        for reentrant in (False, True):
+            checkpoint(nn.Dropout(), x, use_reentrant=reentrant).sum().backward()
+        compiled(lambda x: checkpoint(nn.functional.dropout, x, use_reentrant=False))(x).sum().backward()
+        with torch.random.fork_rng():
+            torch.manual_seed(1)
+
+    guard.install(own_rng=True)
+    x, unseeded, seeded = torch.ones(4, requires_grad=True), ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+    with guards_warnings() as said:
+        torch.manual_seed(0)
+        seeded.submit(torch.manual_seed, 1).result(WAIT)
+        for _ in range(2):
+            unseeded.submit(checkpoints).result(WAIT)
+            checkpoints()
+        torch.manual_seed(0)
+        seeded.submit(torch.rand, 1).result(WAIT)
+    assert said == []
+    with guards_warnings() as said:
+        for _ in range(2):
+            unseeded.submit(torch.rand, 1).result(WAIT)
+    assert ["does not reach a worker" in text for text in said] == [True]
+
+
+def case_a_run_that_saves_and_restores_in_each_worker_resumes_exactly():
+    """The recipe in docs/guard.md."""
+
+    def train(steps, state=None):
+        if state is not None:
+            torch.set_rng_state(state)
+        return [torch.rand(1).item() for _ in range(steps)], torch.get_rng_state()
+
+    def run(steps, states):
+        runs = [run_thread(functools.partial(train, steps, state)) for state in states]
+        file = io.BytesIO()
+        torch.save([state for _, state in runs], file)
+        return [draws for draws, _ in runs], torch.load(io.BytesIO(file.getvalue()))
+
+    guard.install(own_rng=True)
+    with guards_warnings() as said:
+        torch.manual_seed(0)
+        whole, _ = run(4, [None, None])
+        torch.manual_seed(0)
+        first, states = run(2, [None, None])
+        torch.set_rng_state(torch.get_rng_state())  # the main thread resumes too
+        second, _ = run(2, states)
+    assert [a + b for a, b in zip(first, second, strict=True)] == whole and said == []

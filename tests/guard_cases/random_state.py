@@ -7,10 +7,11 @@ import torch
 import torch._dynamo
 import torch._inductor.compile_fx
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fxlab import guard
 
-from .helpers import WAIT, a_compile, busy_company, compiled, in_thread
+from .helpers import WAIT, a_compile, busy_company, compiled, guards_warnings, in_thread, run_thread
 
 
 def seeded_program(in_the_compile=int):
@@ -161,3 +162,82 @@ def case_a_devices_generator_is_restored_only_by_a_compile_that_is_alone():
             with company(), preserve(**way):
                 pass
         assert len(restored) == expected
+
+
+def has_kernels():
+    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::uniform_", "BackendSelect")
+
+
+def case_with_no_other_thread_no_draw_goes_through_python():
+    def backend(graph, inputs):
+        torch.default_generator.manual_seed(5)  # only a compile that does as plain torch does undoes this
+        torch._inductor.async_compile.AsyncCompile.submit(int).result(WAIT)  # starts Inductor's pool
+        return graph
+
+    guard.install()
+    torch._inductor.config.compile_threads, before = 2, torch.get_rng_state()
+    for function in (lambda x: x + 1, lambda x: x + 2):
+        compiled(function, backend)(torch.ones(1))
+    assert threading.active_count() > 1
+    assert torch.equal(torch.get_rng_state(), before) and not has_kernels()
+    with busy_company():
+        a_compile()
+    assert has_kernels()
+
+
+def case_a_thread_that_starts_during_a_lone_compile_keeps_its_draws():
+    def backend(graph, inputs):
+        torch.rand(3)
+        draws.append(run_thread(lambda: torch.rand(()).item()))
+        torch.rand(3)
+        return graph
+
+    guard.install()
+    torch.manual_seed(0)
+    expected, draws = [torch.rand(()).item() for _ in range(2)], []
+    torch.manual_seed(0)
+    compiled(lambda x: x + 1, backend)(torch.ones(1))
+    assert [*draws, torch.rand(()).item()] == expected
+
+
+def case_a_users_own_kernel_for_a_random_operator_stays_with_a_warning():
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("uniform_", lambda x, *_, **__: x.fill_(0.25), "BackendSelect")
+    guard.install()
+    with busy_company(), guards_warnings() as said:
+        a_compile()
+    assert torch.rand(1).item() == 0.25 and ["has a kernel of yours" in text for text in said] == [True]
+
+
+def case_python_draws_in_a_branch_or_a_backward_are_undone_beside_threads():
+    @torch.compiler.allow_in_graph
+    def noisy(x):
+        return x * random.random()
+
+    class NoisyBackward(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return noisy(gradient)
+
+    def branches(x):
+        return torch.cond(x.sum() > 0, lambda x: noisy(x), lambda x: x.cos(), (x,))
+
+    def observe():
+        seen = []
+        for function in (branches, lambda x: checkpoint(noisy, x, use_reentrant=False), NoisyBackward.apply):
+            torch._dynamo.reset()
+            random.seed(0)
+            x = torch.ones(2, requires_grad=True)
+            out = compiled(lambda x, function=function: function(x))(x)
+            out.sum().backward()
+            seen.append((out.tolist(), x.grad.tolist(), random.random()))
+        return seen
+
+    expected = observe()
+    guard.install()
+    with busy_company():
+        assert observe() == expected, (observe(), expected)

@@ -1,0 +1,37 @@
+"""From torch 2.13, with cpp_wrapper, one thread's integer division by zero is raised in another thread.
+
+Each of Inductor's CPU kernels points one global, inductor_cpu_integer_div_error_flag, at a local of its own.
+The C++ wrapper releases the GIL, so kernels overwrite each other's pointer. Nothing can pause a kernel from
+Python, so this makes many calls.
+"""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+CALLS = 2000
+torch.set_num_threads(1)  # with OpenMP, the same race can abort the process
+divide = torch.compile(lambda a, b: a // b, dynamic=False, options={"cpp_wrapper": True})
+ones, start = torch.ones(200_000, dtype=torch.long), threading.Barrier(2)
+with_a_zero = ones.clone()
+with_a_zero[100_000] = 0
+divide(ones, ones)
+
+
+def count_errors(divisor):
+    errors = 0
+    start.wait(60)
+    for _ in range(CALLS):
+        try:
+            divide(ones, divisor)
+        except RuntimeError:
+            errors += 1
+    return errors
+
+
+with ThreadPoolExecutor(2) as pool:
+    innocent, guilty = pool.map(count_errors, [ones, with_a_zero], timeout=120)
+assert (innocent, guilty) == (0, CALLS), (
+    f"{innocent} right calls raised, and {CALLS - guilty} divisions by zero returned"
+)
