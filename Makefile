@@ -2,7 +2,7 @@
 PYTHON ?= $(or $(wildcard .venv/bin/python),python3)
 BIN := .venv/bin
 IDENTITY := import sys; print(sys.base_prefix, *sys.version_info[:2])
-PYTEST := $(BIN)/pytest --numprocesses logical --dist loadgroup --no-loadscope-reorder
+PYTEST := $(BIN)/pytest --numprocesses auto --dist loadgroup --no-loadscope-reorder
 
 .PHONY: report lab test-fast test test-all lint record notebooks setup
 

@@ -87,6 +87,12 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--forced", action="store_true", help="force the race between the threads, and time nothing"
     )
+    bench.add_argument(
+        "--dynamic",
+        choices=("auto", "false", "true"),
+        default="false",
+        help="torch.compile's argument; auto is torch's default, and false is this command's",
+    )
     releasing = "also run the guard with release_gil, and give every run Inductor's default wrapper"
     bench.add_argument("--release-gil", action="store_true", help=releasing)
     bench.add_argument("--json", action="store_true", help="print one JSON object")
@@ -100,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     device(record)
 
     guard = command("guard", "install the guard in this process, and say what it does to this torch")
-    guard.add_argument("--diff", action="store_true", help="print every change, as a unified diff")
+    guard.add_argument("--diff", action="store_true", help="print every change, patch by patch")
 
     triage = command("triage", "say whether the failures in a log are thread bugs")
     triage.add_argument("logs", nargs="+", metavar="LOG", help="- is standard input")
@@ -118,7 +124,8 @@ def _parser() -> argparse.ArgumentParser:
 
     check = command("check", "run a job without the guard and with it, and say if threads put it at risk")
     check.usage = "fxlab check [OPTIONS] (SCRIPT | -m MODULE | [--] COMMAND) [ARG ...]"
-    check.add_argument("--guarded-only", action="store_true", help="make only the guarded run, as for CI")
+    check.add_argument("--as-is", action="store_true", help="one run, with only the job's own guard; for CI")
+    check.add_argument("--guarded-only", action="store_true", help="make only the run with fxlab's guard")
     check.add_argument("--python", metavar="PATH", help="the job's interpreter, which needs only torch")
     check.add_argument("--seconds", type=float, metavar="N", help="end each run after this long")
     check.add_argument("--json", action="store_true", help="print one JSON object")
@@ -126,12 +133,33 @@ def _parser() -> argparse.ArgumentParser:
 
     for sub in (guard, run, check):
         sub.add_argument("--own-rng", action="store_true", help="give each thread its own random generator")
+        for flag, effect in (("--only", "apply only"), ("--skip", "leave out")):
+            sub.add_argument(
+                flag, type=_patches, metavar="A,B", action="extend", help=f"{effect} these patches"
+            )
     for sub in (guard, run):
+        sub.add_argument("--strict", action="store_true", help="fail if a patch does not fit this torch")
         sub.add_argument("--release-gil", action="store_true", help="let threads run during CPU kernels")
     for sub in (run, check):
         sub.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
         sub.add_argument("program", nargs=argparse.REMAINDER, help="the job, then its arguments")
     return parser
+
+
+def _patches(names: str) -> list[str]:
+    from .guard import status
+
+    patches = [name.strip() for name in names.split(",")]
+    for name in patches:
+        if name not in status():
+            raise argparse.ArgumentTypeError(f"unknown patch {name!r}; choose from: {', '.join(status())}")
+    return patches
+
+
+def _for_install(options: argparse.Namespace) -> dict[str, Any]:
+    """Those of install()'s arguments that the command line has given."""
+    names = ("only", "skip", "strict", "own_rng", "release_gil")
+    return {name: value for name in names if (value := getattr(options, name))}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -178,9 +206,11 @@ def _check(options: argparse.Namespace) -> int:
         from .tools.check import page
 
         page.require_room(options.output)
-    given = {
-        name: getattr(options, name) for name in ("is_module", "python", "seconds", "guarded_only", "own_rng")
-    }
+    names = ("is_module", "python", "seconds", "guarded_only", "as_is", "own_rng")
+    given = {name: getattr(options, name) for name in names}
+    given["patches"] = [
+        f"--{flag}={name}" for flag in ("only", "skip") for name in getattr(options, flag) or ()
+    ]
     results = check(_program(options), tell=lambda line: say(line, prefix="fxlab check: "), **given)
     results.header["command"] = scrub(options.typed)
     try:
@@ -194,8 +224,8 @@ def _check(options: argparse.Namespace) -> int:
 def _exec(options: argparse.Namespace) -> int:
     from .tools.check.launcher import launch
 
-    if options.no_guard and (options.own_rng or options.release_gil):
-        raise FxlabError("--own-rng and --release-gil are options of the guard, so they rule out --no-guard")
+    if options.no_guard and _for_install(options):
+        raise FxlabError("--no-guard rules out the guard's own options")
     words = _program(options)
     record = options.record or (Path(f"fxlab-watch-{os.getpid()}.json") if options.watch else None)
     return launch(
@@ -204,18 +234,21 @@ def _exec(options: argparse.Namespace) -> int:
         is_module=options.is_module,
         guarded=not options.no_guard,
         record=record,
-        own_rng=options.own_rng,
-        release_gil=options.release_gil,
+        **_for_install(options),
     )
 
 
 def _guard(options: argparse.Namespace) -> int:
     from . import guard
 
-    guard.install(own_rng=options.own_rng, release_gil=options.release_gil)
-    # A patch that waits for an import has not been tried yet, and this command must not call it applied.
-    for module in re.findall(r"waits in sys.meta_path for (\S+)", guard.diff()):
-        importlib.import_module(module)
+    try:
+        guard.install(**_for_install(options))
+        # A patch that waits for an import has not been tried yet, and this command must not call it applied.
+        for module in re.findall(r"waits in sys.meta_path for (\S+)", guard.diff()):
+            importlib.import_module(module)
+    except guard.CannotApply as error:
+        say(str(error))
+        return 1
     status = guard.status()
     if options.diff:
         sys.stdout.write(guard.diff())
@@ -258,13 +291,15 @@ def _matrix(options: argparse.Namespace) -> int:
 def _bench(options: argparse.Namespace) -> int:
     from .experiment.throughput import bench
 
-    given = {name: getattr(options, name) for name in ("device", "profile", "torch", "python", "release_gil")}
+    names = ("device", "profile", "torch", "python", "release_gil", "dynamic")
+    given = {name: getattr(options, name) for name in names}
     given["workload"] = options.workload or ("attention" if options.forced else "train")
     if options.forced:
         given.update(forced=True, slices=0)
     results = bench(options.remedy or (["none", "guard"] if options.forced else None), progress=True, **given)
     columns = (
         "arm" if options.release_gil else "remedy",
+        "dynamic",
         "outcome",
         "ktok_s",
         "warm_up_seconds",

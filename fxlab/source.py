@@ -79,12 +79,14 @@ class Listing:
         )
         first = self.text.split("\n")[self.shown[0] - 1]
         indent = first[: len(first) - len(first.lstrip())]
+        indentation = re.compile(rf"^((?:<[^<>]*>)*){indent}")  # the highlighter may have put it inside a tag
+        lines = [indentation.sub(r"\1", line) for line in coloured.split("\n")]
         # Code hosts strip styles, so each row also has a real line break, and a highlight has a text mark.
         rows = [
             f'<span style="{"background:#fff2b3" if number in self.marked else ""}">'
             f'<span style="color:#666;user-select:none">{number or "":>5}'
-            f"{'&gt;' if number in self.marked else ' '} </span>{line.removeprefix(indent)}</span>\n"
-            for number, line in self._rows(coloured.split("\n"))
+            f"{'&gt;' if number in self.marked else ' '} </span>{line}</span>\n"
+            for number, line in self._rows(lines)
         ]
         return without_math(
             f"<code>{html.escape(self.file)}</code>"

@@ -20,6 +20,10 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_xdist_auto_num_workers():
+    return len(os.sched_getaffinity(0)) + 1  # a forced race spends much of its time paused
+
+
 def pytest_addoption(parser):
     parser.addoption("--python", help="also test the hazards and the guard on this interpreter's torch")
 

@@ -67,7 +67,7 @@ beside(lambda: (fast(torch.randn(2)), layer(torch.ones(2)), random.random()), la
 """,
     ),
     "checkpoints with batch norm": (
-        "no-overlap",
+        "nothing-found",
         """
 shared = nn.Linear(8, 8)
 def train():
@@ -78,7 +78,7 @@ together(train, train)
 """,
     ),
     "dropout on one thread": (
-        "no-overlap",
+        "nothing-found",
         """
 block = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 8))
 def train():

@@ -10,6 +10,8 @@ LOGS = Path(__file__).parent.parent / "data" / "logs"
 # The verdict of each failure in a sample, and a hazard that each must name.
 EXPECTED = {
     "block_mask_beside_compile": (["thread-bug"], "mask-vs-compile"),
+    "dynamo_switched_off": (["not-a-race"] * 2, None),
+    "rank_checkpoint_num_threads": (["inconclusive"], None),
     "checkpoint_picks_other_graph": (["inconclusive"], None),
     "dataparallel_triton": (["thread-bug"], "triton-autotuner"),
     "rich_handler_padded": (["thread-bug"], "compile-vs-call"),

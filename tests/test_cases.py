@@ -128,7 +128,7 @@ def test_plain_by_chance(name):
 def test_what_the_ledger_calls_open_still_fails(each_torch, name):
     releases, expected = OPEN[name]
     plain, guarded = (failure(each_torch, name, remedy) for remedy in ("none", "guard"))
-    if name in ("limit_unseen_in_worker", "division_error_changes_thread") and release(each_torch) == "2.11":
+    if name == "limit_unseen_in_worker" and release(each_torch) == "2.11":
         assert plain == guarded == ""
         return
     assert fails_with(guarded, expected), guarded

@@ -39,7 +39,8 @@ def test_a_lucky_server_needs_the_guard_and_gets_a_page(tmp_path):
     assert first["culprit"] not in (None, first["thread"])
     assert first["line"].startswith("lucky_server.py:14: requests.append(pool.submit(")
     page = (tmp_path / "check.html").read_text()
-    assert all(part in page for part in ("needs-guard", "lucky_server.py:14", "fxlab.guard.install()"))
+    assert all(part in page for part in ("needs-guard", "lucky_server.py:14", "ask its sender"))
+    assert re.findall(r"<code>([^<]*install\([^<]*)", page) == ["import fxlab.guard; fxlab.guard.install()"]
     assert (page.count("<img"), str(tmp_path) in page) == (2, False)
     assert load(tmp_path / "check.json")[0].verdict == "needs-guard"
 
@@ -60,7 +61,8 @@ def test_dropout_trainers_are_still_at_risk():
 
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_job_raises_no_alarm(script, name):
-    result = checked(script(HEAD + CORRECT[name][1]))
+    unused_compile = "" if "fast(" in CORRECT[name][1] else re.search("fast = .*", HEAD)[0]
+    result = checked(script(HEAD.replace(unused_compile, "") + CORRECT[name][1]))
     assert (result.verdict, result.findings) == (CORRECT[name][0], []), result.detail
 
 
@@ -149,9 +151,9 @@ def test_trials_that_reseed_each_other_are_at_risk_until_they_have_own_rng():
     result = checked(FIELD / "seeded_trials.py", guarded_only=True)
     assert (result.verdict, kinds(result, "guarded")) == ("still-at-risk", {"seed-clash"})
     assert "seeded_trials.py:15: torch.manual_seed(0)" in result.findings[0]["line"]
-    assert "own_rng=True" in result.advice[0]
+    assert "`import fxlab.guard; fxlab.guard.install(own_rng=True)`" in result.advice[0]
     done = fxlab("check", "--guarded-only", "--own-rng", FIELD / "seeded_trials.py")
-    assert (done.returncode, "plain run has begun" in done.stderr) == (0, False), done.stdout
+    assert (done.returncode, "as-is run has begun" in done.stderr) == (0, False), done.stdout
 
 
 @pytest.mark.parametrize(("where", "found"), [("before", set()), ("inside", {"seed-clash"})])

@@ -1,6 +1,7 @@
 import importlib.metadata
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -51,20 +52,42 @@ def test_failures_read_as_under_python(script, text):
     assert (ours.returncode, ours.stderr) == (theirs.returncode, theirs.stderr)
 
 
-def test_the_guard_arrives_with_torch_and_after_the_scripts_variables(script):
+@pytest.mark.parametrize("before", [[], [sys.executable]], ids=["as a script", "as a command"])
+def test_the_guard_arrives_with_torch_and_after_the_scripts_variables(script, before):
     path = script("""
         import os, torch
         os.environ["TORCHINDUCTOR_CPP_WRAPPER"] = "1"
         import torch._inductor.config, fxlab.guard
         print(torch._inductor.config.cpp_wrapper, fxlab.guard.status()["module_calls"].state)
     """)
-    assert fxlab("exec", path).stdout == "True applied\n"
+    done = fxlab("exec", *before, path)
+    assert (done.stdout, done.stderr) == ("True applied\n", "")
 
 
-def test_the_example_lives_under_the_guard(runner, tmp_path):
-    backend = [] if release(runner) == "2.11" else ["aot_eager"]  # the default, Inductor, is slower
+def test_another_environments_command_runs_on_its_own_python(script, tmp_path):
+    (tmp_path / "python").symlink_to(sys.executable)
+    command = script(f"#!{tmp_path / 'python'}\nimport sys\nprint(sys.executable)", "torchrun")
+    assert fxlab("exec", command).stdout == f"{tmp_path / 'python'}\n"
+
+
+def test_only_skip_and_strict_reach_install(script):
+    job = script("""
+        import torch, fxlab.guard
+        print(*(name for name, status in fxlab.guard.status().items() if status.state == "applied"))
+    """)
+    flags = ["--only", "node_meta,export_load,anomaly_mode", "--skip", "anomaly_mode", "--strict"]
+    assert fxlab("exec", *flags, job).stdout == "node_meta export_load\n"
+    rows = re.findall(r"(?m)^# \| (\w+) +\| +\d+ \|", fxlab("guard", "--diff", *flags).stdout)
+    assert rows == ["node_meta", "export_load"]
+    for command in (["guard"], ["exec"], ["check"]):
+        done = fxlab(*command, "--skip", "node_meta,nope")
+        assert (done.returncode, "unknown patch 'nope'; choose from" in done.stderr) == (2, True)
+
+
+def test_the_example_lives_under_the_guard(each_torch, tmp_path):
+    backend = [] if release(each_torch) == "2.11" else ["aot_eager"]  # the default, Inductor, is slower
     example = [ROOT / "data" / "examples" / "three_drafters.py", *backend]
-    guarded = fxlab("exec", "--record", tmp_path / "guarded.json", *example, python=runner.python)
+    guarded = fxlab("exec", "--record", tmp_path / "guarded.json", *example, python=each_torch.python)
     assert (guarded.returncode, guarded.stdout) == (0, "3 of 3 drafters finished\n"), guarded.stderr
     assert load(tmp_path / "guarded.json")[0].outcome == "ok"
 

@@ -157,7 +157,8 @@ def test_two_copies_in_one_process_act_as_one(tmp_path):
         import thread_fix
         thread_fix.install(only=["node_meta"], strict=True)
         fxlab.guard.install(own_rng=True, strict=True)
-        assert thread_fix.status() == fxlab.guard.status() and thread_fix.status()["own_rng"].state == "applied"
+        assert thread_fix.status() == fxlab.guard.status()
+        assert thread_fix.status()["own_rng"].state == "applied"
         fxlab.guard.uninstall()
         assert thread_fix.diff() == ""
     """)

@@ -13,7 +13,7 @@ from fxlab.experiment.studies import STUDIES
 
 # A module belongs to the longest prefix of its name. Any other is a shared basic, below all of these.
 LAYERS = [
-    ("__main__", "cli", "__init__"),
+    ("__main__", "cli"),
     ("notebook.older",),
     ("tools.check.page", "tools.check.display"),
     ("report",),

@@ -7,7 +7,7 @@ import sys
 
 import expecttest
 import pytest
-from conftest import ROOT, fxlab, run_python
+from conftest import ROOT, fxlab, release, run_python
 
 from fxlab.experiment.scripts import run_script
 
@@ -58,6 +58,9 @@ def test_a_program_from_the_field_passes_or_warns(each_torch, name):
     option, warning = FROM_THE_FIELD[name]
     options = {"remedy_options": {option: True} if option else {}, "timeout": 300}
     result = run_script(FIELD / f"{name}.py", "guard", python=each_torch.python, **options)
+    if name == "division_error_changes_thread" and release(each_torch) == "2.11":  # it has no such check
+        assert result.detail == run_script(FIELD / f"{name}.py").detail == "the process died on SIGFPE"
+        return
     assert result.outcome in (("ok", "wrong") if name in CAN_ONLY_WARN else ("ok",)), result.tracebacks
     warnings = re.findall(r"RuntimeWarning: (fxlab\.guard.*)", result.printed)
     assert [warning in each for each in warnings] == ([True] if warning else []), warnings

@@ -72,7 +72,7 @@ def test_the_edits_to_that_cell_that_a_reader_will_make():
     new_shape = script.replace('returned", warm(torch.ones(2))', 'returned", warm(torch.ones(3, 3))')
     assert "returned tensor([[" in run_script(new_shape, "guard").printed
     no_trace = run_script(script.replace('"aot_eager"', '"eager"'), timeout=30)
-    assert (no_trace.outcome, no_trace.printed.strip()) == ("ok", "the compile never reached the gate")
+    assert (no_trace.outcome, no_trace.detail) == ("unavailable", "the compile never reached the gate")
 
 
 VERDICTS = {

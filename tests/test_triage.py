@@ -406,3 +406,33 @@ def test_a_task_group_tells_one_failure(read, script, tmp_path):
     log = subprocess.run([sys.executable, job], capture_output=True, timeout=60).stderr
     assert b"ExceptionGroup" in log
     assert [found.verdict for found in read(log)] == ["thread-bug"]
+
+
+def test_a_cause_that_the_log_has_stated_is_quoted(read):
+    (recompute,) = triage(LOGS / "rank_checkpoint_num_threads.log")
+    assert "3: - 0/0: GLOBAL_STATE changed: num_threads" in recompute.evidence
+    text = (LOGS / "dynamo_switched_off.log").read_text()
+    assert "Dynamo tracing is disabled" in read(text)[1].reason
+    assert (
+        read(text.replace("Dynamo tracing is disabled", "no tensor in the frame"))[1].verdict
+        == "inconclusive"
+    )
+    assert read(text[text.rindex("Traceback") :] + text)[0].verdict == "thread-bug"  # a later cause is none
+
+
+@pytest.mark.parametrize(
+    ("message", "verdict"),
+    [
+        (
+            "A different number of tensors was saved during the original forward and recomputation.",
+            "inconclusive",
+        ),
+        ("trying to save more tensors during recomputation than during the original forward", "inconclusive"),
+        (" An error happened while unpacking tensors; dumping logs of latest computation", "inconclusive"),
+        ("Unpack is being triggered for a tensor that was already unpacked once.", "not-a-race"),
+    ],
+)
+def test_every_wording_of_a_checkpoints_error(read, message, verdict):
+    error = f"torch.utils.checkpoint.CheckpointError: torch.utils.checkpoint: {message}"
+    (found,) = read(printed(error, MAIN, ("/env/torch/utils/checkpoint.py", "unpack_hook")))
+    assert (found.verdict, "not in the log" in found.reason) == (verdict, False)

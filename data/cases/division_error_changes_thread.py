@@ -10,6 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+if torch.__version__ < "2.13":
+    print("n/a: on this torch, any compiled division by zero kills the process")
+    raise SystemExit
+
 CALLS = 2000
 torch.set_num_threads(1)  # with OpenMP, the same race can abort the process
 divide = torch.compile(lambda a, b: a // b, dynamic=False, options={"cpp_wrapper": True})

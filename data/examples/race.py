@@ -22,7 +22,7 @@ def bystander():
         if is_tracing.get(timeout=60):
             print("the bystander's call returned", warm(torch.ones(2)))
         else:
-            print("the compile never reached the gate")
+            print("n/a: the compile never reached the gate")
     finally:
         called.set()
 

@@ -8,12 +8,14 @@ from typing import Any
 from ..errors import FxlabError
 from ..results import Result, Results
 from ..results.showing import say
+from .harness.jobs import Job
 
 
 def collect(
     pending: Iterable[Result], total: int, environment: dict[str, Any], kind: str, progress: bool
 ) -> Results:
     results = Results(environment=environment, header={"kind": kind, "command": f"fxlab.{kind}()"})
+    Job.planned = Job.begun + total
     try:
         for result in pending:
             results.append(result)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import json
 import os
+import pickle
+import tempfile
+import textwrap
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ..errors import FxlabError, require_choice
 from ..results import Result, Results
@@ -19,6 +21,15 @@ from .harness.runner import runner_for
 from .studies import STUDIES
 
 STUDY_SECONDS = 900
+CALL = """\
+import sys, cloudpickle
+from pathlib import Path
+from fxlab.remedies import receive
+folder = {folder!r}
+sys.path.append({here!r})
+{definitions}
+Path({folder!r}, "result").write_bytes(cloudpickle.dumps(function()))
+"""
 
 
 class Experiments:
@@ -61,15 +72,18 @@ class Experiments:
         return self._done(races.run(hazard, remedy, python=self._runner.python, **options))
 
     def script(self, script: str | Path, remedy: races.RemedyLike = "none", **options: Any) -> Result:
-        """Run a `script`, given as a Path or as text, under a `remedy`: script(Path("job.py"), "guard")."""
+        """Run a `script`, given as a path or as text, under a `remedy`: script(Path("job.py"), "guard")."""
         return self._done(scripts.run_script(script, remedy, python=self._runner.python, **options))
 
-    def check_job(self, script: str | Path) -> Results:
-        """Run `fxlab check` on the file `script`, in that file's own folder: check_job("~/jobs/train.py")."""
+    def check_job(self, script: str | Path, own_rng: bool = False) -> Results:
+        """Run `fxlab check` on the file `script`, in that file's own folder: check_job("~/jobs/train.py").
+
+        With `own_rng`, the guarded run has that option.
+        """
         from ..tools.check.runs import check
 
         path = Path(script).expanduser().absolute()
-        return self._done(check([path.name], python=self._runner.python, folder=path.parent))
+        return self._done(check([path.name], python=self._runner.python, folder=path.parent, own_rng=own_rng))
 
     def matrix(self, hazards: Any = None, remedies: Any = None, **options: Any) -> Results:
         """Force each of `hazards` under each of `remedies`, like fxlab.matrix: matrix(remedies="guard")."""
@@ -135,15 +149,22 @@ class Experiments:
             self._runner, throughput.make_settings(self._runner, {"device": "cpu"})
         )
 
-    def guarded(self, function: Callable[[], Any], *helpers: Callable[..., Any], **options: bool) -> Any:
+    def guarded(self, function: Callable[[], Any], *helpers: Callable[..., Any], **options: Any) -> Any:
         """Call `function` in a new process, after guard.install(**options), and return its result.
 
-        Only the source of it and of its `helpers` goes there, so they must do their own imports. The result
-        comes back as JSON. Example: lab.guarded(train, build_model, own_rng=True)
+        It goes there with whatever it refers to, and what it prints is shown. Only another version of Python
+        needs `helpers`, because that is sent just their source. Example: lab.guarded(train, own_rng=True)
         """
-        sources = "\n".join(map(inspect.getsource, (*helpers, function)))
-        text = f"import json\n{sources}\nprint(json.dumps({function.__name__}()))"
-        result = self.script(text, "guard", remedy_options=options, timeout=STUDY_SECONDS)
-        if result.outcome != "ok":
-            raise FxlabError("\n".join([result.detail, *result.tracebacks.values()]))
-        return json.loads(result.printed.splitlines()[-1])
+        with tempfile.TemporaryDirectory(prefix="fxlab-call-") as folder:
+            if self.takes_functions:
+                Path(folder, "function").write_bytes(cast(bytes, races.sendable(function, self._runner)))
+                definitions = "function = receive(Path(folder, 'function').read_bytes())"
+            else:
+                definitions = "\n".join(textwrap.dedent(inspect.getsource(f)) for f in (*helpers, function))
+                definitions += f"\nfunction = {function.__name__}"
+            text = CALL.format(folder=folder, here=os.getcwd(), definitions=definitions)
+            result = self.script(text, "guard", remedy_options=options, timeout=STUDY_SECONDS)
+            print(result.get("printed", ""), end="")
+            if result.outcome not in ("ok", "unavailable") or not Path(folder, "result").exists():
+                raise FxlabError("\n".join([result.detail, *result.tracebacks.values()]))
+            return pickle.loads(Path(folder, "result").read_bytes())

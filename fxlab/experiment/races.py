@@ -193,5 +193,5 @@ def sendable(remedy: RemedyLike, runner: Runner) -> str | bytes:
         return cloudpickle.dumps((remedy, linecache.getlines(code.co_filename) if code else []))
     except Exception as error:
         raise FxlabError(
-            f"the remedy cannot be sent to another process ({error}); make its state inside it"
+            f"{remedy_name(remedy)} cannot be sent to another process ({error}); make its state inside it"
         ) from error

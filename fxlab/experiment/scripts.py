@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,9 @@ def run_script(
     timeout: float = 60,
     remedy_options: dict[str, Any] | None = None,
 ) -> Result:
-    """`script` is a path object, or the text of a program, such as a notebook's cell."""
+    """`script` is a path, or the text of a program, such as a notebook's cell."""
+    if isinstance(script, str) and (re.fullmatch(r"[^\s#]+\.py", script) or os.path.isfile(script)):
+        script = Path(script).expanduser()
     path, text = (None, script) if isinstance(script, str) else (os.path.abspath(script), None)
     if path and not os.path.isfile(path):
         raise FxlabError(f"cannot open {os.fspath(script)!r}: no such file")

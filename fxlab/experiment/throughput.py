@@ -18,7 +18,7 @@ from ..results import Result, Results
 from ..results.showing import say
 from .batch import as_list, collect
 from .dflash.devices import resolve
-from .dflash.settings import PROFILES, SIZES, WORKLOADS, Settings, fitted
+from .dflash.settings import DYNAMIC, PROFILES, SIZES, WORKLOADS, Settings, fitted
 from .harness import usage
 from .harness.jobs import ForkServer, Job
 from .harness.runner import Runner, runner_for
@@ -43,6 +43,7 @@ def bench(
     timeout: float = 900,
     progress: bool = False,
     release_gil: bool = False,
+    dynamic: str | bool | None = "false",
     **settings: Any,
 ) -> Results:
     """Measure Ktok/s under each remedy. The remedies take turns, so the machine's drift hits them all alike.
@@ -57,13 +58,14 @@ def bench(
         timeout: seconds after which a run counts as hung.
         progress: report each run on standard error.
         release_gil: add a run of the guard with that option, and give all runs Inductor's default wrapper.
+        dynamic: for torch.compile: "auto" (torch's default, None), "false" or "true".
         settings: fields of fxlab.experiment.dflash.settings.Settings, such as workers=2.
 
     Example:
         fxlab.bench(["guard", "processes"], release_gil=True).frame()
     """
     arms: list[Any] = [{"remedy": remedy} for remedy in as_list("remedy", remedies, DEFAULT_REMEDIES)]
-    common = {"workload": workload, "device": device, **settings}
+    common = {"workload": workload, "device": device, "dynamic": dynamic, **settings}
     if release_gil:
         arms.append({"arm": "guard, release_gil", "remedy": "guard", "release_gil": True})
         common.setdefault("cpp_wrapper", False)
@@ -120,7 +122,9 @@ def make_settings(runner: Runner, given: dict[str, Any]) -> Settings:
     device = resolve(given.get("device", "auto"), len(runner.environment["gpus"]))
     workload = given.get("workload", "train")
     require_choice("workload", workload, WORKLOADS)
-    settings = Settings(**{**SIZES[device, workload], **given, "device": device})
+    dynamic = given.get("dynamic", "false")
+    dynamic = next((name for name, value in DYNAMIC.items() if value is dynamic), dynamic)
+    settings = Settings(**{**SIZES[device, workload], **given, "device": device, "dynamic": dynamic})
     if device == "cpu" or "anchors" in given:
         return settings
     fitting = fitted(
@@ -192,9 +196,8 @@ def _start(runner: Runner, server: ForkServer, arm: _Arm, empty_folder: str, tim
     # The warm-cache remedy knows only the first length, so it starts from an empty folder.
     shared = settings.cache != "cold" and arm.remedy != "warm-cache"
     folder = kernel_cache(runner, settings) if shared else empty_folder
-    fill = (
-        settings.lengths if settings.cache == "warm" else settings.lengths[:1] * (arm.remedy == "warm-cache")
-    )
+    fill = settings.lengths[: settings.warm_lengths] if arm.remedy == "warm-cache" else ()
+    fill = settings.lengths if settings.cache == "warm" else fill
     if fill:
         settings = dataclasses.replace(settings, cache="warm")
     arguments = {"settings": settings, "folder": folder}

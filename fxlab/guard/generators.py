@@ -16,6 +16,7 @@ from torch._C import DispatchKey
 
 from .edits import Edits
 from .rewriting import rewrite
+from .waits import TimedLock
 from .warning import warn_once
 
 OPERATORS = (
@@ -33,6 +34,7 @@ class _Mine(threading.local):
 
 _mine = _Mine()
 _libraries: list[Any] = []  # one, once the kernels are registered
+_registering = TimedLock("another thread's registering of kernels", seconds=5)
 
 
 def outside_compiles() -> Any:
@@ -83,23 +85,32 @@ def route_draws(edits: Edits) -> None:
 
 def register_kernels() -> None:
     """They stay until uninstall(), because removing one that another thread is running would crash."""
-    if _libraries:
-        return
-    for copy in _mine.copies[:1]:  # this compile has drawn from the shared generator so far, so undo that
+    with _registering.held():
+        if not _libraries:
+            _libraries.append(torch.library.Library("aten", "IMPL"))
+            _register_in(_libraries[0])
+
+
+def switch_to_the_copy() -> None:
+    """For a compile that has had the shared generator to itself so far: undo its draws, and leave it."""
+    if _mine.copies and not _libraries:
         with no_modes():
-            default_generator.set_state(copy.get_state())
-    _libraries.append(torch.library.Library("aten", "IMPL"))
+            default_generator.set_state(_mine.copies[0].get_state())
+    register_kernels()
+
+
+def _register_in(library: Any) -> None:
     for packet in (getattr(torch.ops.aten, name) for name in OPERATORS.split()):
         for operator in (getattr(packet, overload) for overload in packet.overloads()):
             arguments = [argument.name for argument in operator._schema.arguments]
             if "generator" not in arguments or not operator.has_kernel_for_dispatch_key(DispatchKey.CPU):
                 continue
-            kernel = _kernel(operator, arguments.index("generator"))
-            try:
-                # BackendSelect comes after autograd and Python's modes, so graphs are traced as before.
-                _libraries[0].impl(operator, kernel, "BackendSelect", with_keyset=True)
-            except RuntimeError:
+            if operator.has_kernel_for_dispatch_key(DispatchKey.BackendSelect):
                 warn_once(f"{operator} has a kernel of yours, so it always draws from the shared generator")
+                continue
+            # BackendSelect comes after autograd and Python's modes, so graphs are traced as before.
+            kernel = _kernel(operator, arguments.index("generator"))
+            library.impl(operator, kernel, "BackendSelect", with_keyset=True)
 
 
 def _remove_kernels() -> None:
@@ -128,6 +139,6 @@ def _kernel(operator: Any, position: int) -> Callable[..., Any]:
 
 def is_called_by(*packages: str) -> bool:
     """Whether the nearest caller outside the guard, and the functions that it hooks, is in these packages."""
-    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
-    hooked = (f"{__package__}.", "threading", "concurrent.", "torch.random")
+    modules = (f"{frame.f_globals.get('__name__')}." for frame, _ in traceback.walk_stack(None))
+    hooked = (f"{__package__}.", "threading.", "concurrent.", "torch.random.")
     return next((name for name in modules if not name.startswith(hooked)), "").startswith(packages)

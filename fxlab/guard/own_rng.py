@@ -115,7 +115,7 @@ def _seeds() -> None:
 
 def _restores() -> None:
     # Checkpointing and compiles put a state back within one thread, so they mean nothing to the others.
-    if not generators.is_called_by("torch.", "contextlib"):
+    if not generators.is_called_by("torch.", "contextlib."):
         _set_seeding(_Seeding(_after_a_restore))
 
 

@@ -38,10 +38,11 @@ DRAWERS = (
         "PropagateUnbackedSymInts.run_node",
         "_guard_is_users(n, self.fetch_args_kwargs_from_env(n)[0])",
     ),
+    # Flex attention's backward takes long to trace, and other threads' draws would repeat meanwhile.
     (
         "torch.autograd.function",
         "BackwardCFunction.apply",
-        "not self._forward_cls.__module__.startswith('torch._higher_order_ops')",
+        "'flex_attention' not in self._forward_cls.__module__",
     ),
     ("torch._dynamo.testing", "rand_strided", "True"),
     ("torch._inductor.fx_passes.pad_mm", "_should_pad", "True"),
@@ -136,7 +137,7 @@ def _compiling(*names: str, saved_by_cpp: Any = None) -> Iterator[None]:
 def _thread_starts() -> None:
     """A thread that the user's code starts in the middle of a compile may draw. Torch's helpers do not."""
     if not generators.is_called_by("torch.", "tqdm."):
-        generators.register_kernels()
+        generators.switch_to_the_copy()
 
 
 def _is_users(node: Any, arguments: Any = ()) -> bool:

@@ -8,6 +8,7 @@ import functools
 import gc
 import inspect
 import threading
+import weakref
 from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from .warning import warn_once
 class Part(NamedTuple):
     """A thread's part in a trace. A job without a proxy may be unrelated work, such as logging."""
 
-    patcher: object  # each trace has its own, and unlike the tracer it does not keep the model alive
+    trace: object  # a weak reference to its patcher, so that a worker does not keep the model alive
     has_proxy: bool
 
 
@@ -35,7 +36,7 @@ class Route:
     def __init__(self, patcher: Any, cls: type, name: str, traced: Any) -> None:
         self.patcher, self.cls, self.name = patcher, cls, name
         self.traced, self.plain = traced, inspect.getattr_static(cls, name)
-        self.thread = threading.get_ident()
+        self.thread, self.trace = threading.get_ident(), weakref.ref(patcher)
         self.jobs: dict[int, tuple[object, Part]] = {}  # by id; holding the job keeps its id in use
         tracer = inspect.getclosurevars(traced).nonlocals.get("self")
         # make_fx works through dispatch modes, which stay on their thread, and hands out no proxies.
@@ -59,7 +60,7 @@ class Route:
         if self.tracer is None:
             return self.plain.__get__(module, cls)
         # A module of the traced model needs no proxy to be traced: `self.weight * 2` is enough.
-        if _my_part().patcher is self.patcher and module in (None, *(self.tracer.submodule_paths or ())):
+        if _my_part().trace is self.trace and module in (None, *(self.tracer.submodule_paths or ())):
             return self.traced.__get__(module, cls)
         if self.name == "__call__" and module is not None:
             return MethodType(self._call_as_the_arguments_say, module)
@@ -69,7 +70,7 @@ class Route:
         if not _holds_proxy([args, kwargs], self.tracer):
             return self.plain.__get__(module, type(module))(*args, **kwargs)
         outer = _my_part()
-        _mine.part = Part(self.patcher, True)
+        _mine.part = Part(self.trace, True)
         try:
             return self.traced(module, *args, **kwargs)
         finally:
@@ -81,7 +82,7 @@ def thread_served(with_proxy: bool = False) -> int:
     for route in open_routes.copy():
         if route.thread == threading.get_ident():
             break
-        if (part := _my_part()).patcher is route.patcher:
+        if (part := _my_part()).trace is route.trace:
             return route.thread if part.has_proxy or not with_proxy else 0
     return 0
 
@@ -94,7 +95,7 @@ def give(job: object, *contents: object) -> None:
     """Note a thread, a pool's task or a queue, if it is traced code that is handing it work."""
     for route in open_routes.copy():
         if route.tracer is not None and _takes_part_in(route):
-            route.jobs[id(job)] = job, Part(route.patcher, _holds_proxy(contents, route.tracer))
+            route.jobs[id(job)] = job, Part(route.trace, _holds_proxy(contents, route.tracer))
 
 
 def take(job: object, is_all_it_does: bool) -> None:

@@ -127,11 +127,14 @@ class Lab(Experiments):
             None if holds else False,
         )
 
-    def claim(self, text: str, holds: object, torch: str | None = None) -> None:
+    def claim(self, text: str, holds: object, torch: str | None = None, quiet: bool = False) -> None:
         """Like check() on torch 2.11.0. On another release, only say whether `text` `holds`.
 
         For a cell that ran in the kernel, pass its `torch`: claim("it raised", raised, torch.__version__)
+        With `quiet`, a claim that holds shows nothing.
         """
+        if holds and quiet:
+            return
         version = (torch or self.torch).partition("+")[0]
         if holds or version == PROSE_TORCH:
             self.check(text, holds)
@@ -142,10 +145,10 @@ class Lab(Experiments):
         """Return the `finding` on torch 2.11.0, and the `topic` on another: title("It dies", "A race")."""
         return finding if self.torch == PROSE_TORCH else f"{topic}, on torch {self.torch}"
 
-    def expect(self, results: Result | Iterable[Result]) -> None:
+    def expect(self, results: Result | Iterable[Result], quiet: bool = False) -> None:
         """Raise unless `results` have the outcomes recorded for this torch: expect(lab.run("rng-rewind")).
 
-        On a release with no recording, say so and go on.
+        On a release with no recording, say so and go on. With `quiet`, agreement shows nothing.
         """
         found = [results] if isinstance(results, Result) else list(results)
         known = _expectations(self.torch)
@@ -167,7 +170,7 @@ class Lab(Experiments):
                 f"Not checked: {new} of these {len(found)} have no recorded outcome on torch {self.torch}.",
                 ok=False,
             )
-        else:
+        elif not quiet:
             agreed = len(found) - len(exempt)
             note(
                 f"Checked: the same outcome as recorded for torch {self.torch} ({agreed} of {len(found)}).",

@@ -36,7 +36,9 @@ class Progress:
     def _tick(self, over: threading.Event) -> None:
         start, before, line = time.monotonic(), Job.begun, None
         while not over.wait(1 if line else QUIET_SECONDS):
-            count = f", on experiment {Job.begun - before}" * (Job.begun > before)
+            total = f" of {Job.planned - before}" if Job.planned >= Job.begun else ""
+            count = f", on experiment {Job.begun - before}{total}, with a timeout of {Job.latest_timeout:g} s"
+            count = count if Job.begun > before else ""
             text = {"text/plain": f"Running for {time.monotonic() - start:.0f} s{count} ..."}
             if line:
                 line.update(text, raw=True)

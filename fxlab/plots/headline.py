@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 import textwrap
 
+from .. import ledger
 from ..intervals import speed_ratio
 from ..results import Result, Results
 from .speed import slices, wrapper_of
@@ -20,6 +21,7 @@ LABELS = {
     "module-proxy": "Strategy 6: a proxy for the module",
     "first-call-lock": "Lock each thread's first call",
     "warm-up": "Warm up the first shape",
+    "warm-up, two lengths": "Warm up two lengths, which leaves no recompile here",
     "warm-cache": "Cache the first shape on disk",
     "lock-every-call": "Lock every call",
     "force-compile": "Config: compile during an FX trace",
@@ -44,8 +46,11 @@ def judge(run: Result, hazards: Results) -> tuple[str, str]:
         slow = ", and calls run uncompiled" * (run.outcome == "uncompiled")
         return UNSAFE, f"turns off torch's safety check{slow}"
     if failed:
-        return UNSAFE, f"{len(failed)} other thread bugs remain"
-    return (UNSAFE, "some calls silently run uncompiled") if run.outcome == "uncompiled" else (SURVIVES, "")
+        return UNSAFE, f"fails {len(failed)} of our forced races"
+    if run.outcome == "uncompiled":
+        return UNSAFE, "some calls silently run uncompiled"
+    open_cases = sum(entry["state"] == "open" for entry in ledger.entries())
+    return SURVIVES, f"{open_cases} known cases stay open" if run.remedy == "guard" else ""
 
 
 @responsive
@@ -57,7 +62,8 @@ def remedies(runs: Results, hazards: Results, title: str) -> Plot:
         "The remedies take turns on the machine, in rounds. A bar is the median ratio to the guard in the "
         "same round, times the guard's median speed. Lines are 95% intervals: where one crosses the dashes, "
         f"this run cannot tell that speed from the guard's.\n{runs.provenance}{wrapper_of(runs)}. "
-        f"Why a remedy is unsafe: {hazards.provenance}."
+        "We wrote most of the forced races together with the guard's patches, so that count favours it."
+        f"\nThe races: {hazards.provenance}."
     )
     row_height = 0.62 if is_narrow() else 0.36
     plot = new_plot(title, source, "", 9, 1.2 + row_height * (len(runs) + 1))

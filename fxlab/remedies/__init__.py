@@ -74,11 +74,13 @@ def load(remedy: str | bytes, when: str = "after-import", options: dict[str, Any
     if isinstance(remedy, str):
         return Remedy(importlib.import_module(f"{__name__}.{module_name(remedy)}"), when, options or {})
 
-    def patch(**given: Any) -> None:
-        function, lines = pickle.loads(remedy)
-        code = getattr(getattr(function, "func", function), "__code__", None)
-        name = code.co_filename if code else SENT_FILE
-        linecache.cache[name] = 0, None, lines, name  # or its tracebacks would show no source lines
-        function(**given)
+    return Remedy(SimpleNamespace(patch=lambda **given: receive(remedy)(**given)), when, options or {})
 
-    return Remedy(SimpleNamespace(patch=patch), when, options or {})
+
+def receive(sent: bytes) -> Callable[..., Any]:
+    """Return the function that another process has `sent`, with the lines of its file."""
+    function, lines = pickle.loads(sent)
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    name = code.co_filename if code else SENT_FILE
+    linecache.cache[name] = 0, None, lines, name  # or its tracebacks would show no source lines
+    return function

@@ -46,7 +46,6 @@ def build(names: list[str], folder: Path, parameters: dict[str, str], single_fil
         legacy = [name for name in pageless(folder) if names and name not in pages]
         share_results(results, command)
         shown = list({page.name: page for page in kept + executed}.values())
-        shown.sort(key=lambda page: page.name if kept else "")
         day = datetime.now(UTC).date().isoformat()
         about = {"environment": environment, "command": scrub(command, every_path=True), "day": day}
         about.update(older=[page.name for page in shown if page not in executed], legacy=legacy)

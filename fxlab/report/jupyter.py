@@ -13,6 +13,12 @@ from ..paths import PACKAGE, cache, shipped, write_atomically
 from ..results.showing import say
 
 FIRST_PAGE = "00_findings.ipynb"
+# The shipped notebooks by number, in the order in which their "Next" links lead through them.
+GROUPS = {
+    "The short path": ("00", "01", "02", "03", "07", "06"),
+    "Further": ("04", "05", "09", "11", "13", "12"),
+    "Tools for your own job": ("08", "10"),
+}
 
 
 def shipped_notebooks() -> list[Path]:

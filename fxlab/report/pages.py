@@ -22,23 +22,38 @@ from ..plots import headline
 from ..results import Results, load
 from ..results.showing import with_code
 from .execute import Executed
+from .jupyter import GROUPS, shipped_notebooks
 
 GENERATOR = '<meta name="generator" content="fxlab">'
-_NOTEBOOK_LINK = re.compile(r'<a href="([\w-]+)\.ipynb(?:#[^"]*)?">(.*?)</a>', re.S)
-_HEADING_ANCHOR = re.compile(r'(<h\d) id="[^"]*"|<a class="anchor-link".*?</a>')
+_NOTEBOOK_LINK = re.compile(r'<a href="([\w-]+)\.ipynb(?:#([^"]*))?">(.*?)</a>', re.S)
+_NEXT = re.compile(r'<p>Next[^<]*<a href="([\w-]+)\.ipynb".*?</p>', re.S)
+_PERMALINK = re.compile(r'<a class="anchor-link".*?</a>')
 
 
 def render(
     executed: list[Executed], results: Path, about: dict[str, Any], single_file: bool
 ) -> dict[str, str]:
     """File names and their HTML. `results` holds what the notebooks kept."""
+    by_name, known = {page.name: page for page in executed}, {p.stem[:2]: p.stem for p in shipped_notebooks()}
+    left_out = [name for name in known.values() if name not in by_name]
+    groups = {
+        title: [by_name.pop(known[number]) for number in numbers if known[number] in by_name]
+        for title, numbers in GROUPS.items()
+    }
+    groups["Your own notebooks"] = list(by_name.values())
+    executed = [page for pages in groups.values() for page in pages]
     names = [page.name for page in executed]
 
-    def href(name: str) -> str:
-        return f"#{name}" if single_file else f"{name}.html"
+    def href(name: str, heading: str | None = None) -> str:
+        file, place = "" if single_file else f"{name}.html", f"{name}-{heading}" if heading else name
+        return f"{file}#{place}" if single_file or heading else file
 
-    def relink(match: re.Match[str]) -> str:
-        return f'<a href="{href(match[1])}">{match[2]}</a>' if match[1] in names else match[2]
+    def relink(text: str) -> str:
+        text = _NEXT.sub(lambda paragraph: paragraph[0] if paragraph[1] in names else "", text)
+        return _NOTEBOOK_LINK.sub(
+            lambda link: f'<a href="{href(link[1], link[2])}">{link[3]}</a>' if link[1] in names else link[3],
+            text,
+        )
 
     def download(path: Path) -> str:
         if not single_file:
@@ -50,6 +65,8 @@ def render(
     context = {
         **about,
         "pages": executed,
+        "groups": groups,
+        "left_out": left_out,
         "single_file": single_file,
         "files": sorted(results.glob("*.json")),
         **_front_page(results),
@@ -57,13 +74,17 @@ def render(
     files = {"index.html": pages.get_template("index.html").render(context)}
     for number, page in enumerate([] if single_file else executed):
         files[f"{page.name}.html"] = pages.get_template("page.html").render(context, page=page, number=number)
-    return {name: _NOTEBOOK_LINK.sub(relink, text) for name, text in files.items()}
+    return {name: relink(text) for name, text in files.items()}
 
 
 def templates() -> jinja2.Environment:
     made = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True)
     made.filters.update(
-        markdown=_markdown, python=_python, output=_output, ticks=lambda text: Markup(with_code(text))
+        markdown=_markdown,
+        contents=_contents,
+        python=_python,
+        output=_output,
+        ticks=lambda text: Markup(with_code(text)),
     )
     made.globals.update(
         generator=Markup(GENERATOR), highlighting=Markup(HtmlFormatter().get_style_defs(".highlight"))
@@ -74,21 +95,21 @@ def templates() -> jinja2.Environment:
 def _front_page(results: Path) -> dict[str, Any]:
     """This report's own results where its notebooks made them, and otherwise the shipped recordings."""
 
-    def best(name: str) -> Results:
+    def best(name: str, recorded_as: str = "") -> Results:
         if not (results / f"{name}.json").exists():
-            return recording(name)
+            return recording(recorded_as or name)
         found = load(results / f"{name}.json")
         found.recorded = bool(found.header.get("recorded"))
         return found
 
-    race, matching, overhead = best("headline"), best("matching-processes"), best("overhead")
+    race, matching, overhead = best("headline", "headline-auto"), best("matching-processes"), best("overhead")
     hazards = recording("whole-grid").where(torch="2.11.0")
     chart = headline.remedies(race, hazards, "Three threads meet a recompile: who survives it, and how fast?")
-    calls = [row for row in overhead[0].rows if row["arm"] == "guard" and row["call"] != "draw"]
+    calls = [row for row in overhead[0].rows if row["arm"] == "guard" and row["call"].startswith("warm call")]
     on_gpus = [found for name in FOR_GPUS if (found := gpu_recording(name))]
     return {
         "chart": Markup(chart._repr_html_()),
-        "added": max(row["ratio"] for row in calls) - 1,
+        "call_ratio": max(row["ratio"] for row in calls),
         "plain_speed": speed_ratio(matching, "threads", "processes").median,
         "released_speed": speed_ratio(matching, "threads, release_gil", "processes").median,
         "cost_provenance": matching.provenance,
@@ -97,9 +118,15 @@ def _front_page(results: Path) -> dict[str, Any]:
     }
 
 
-def _markdown(text: str) -> Markup:
-    # Ids are dropped because they would collide in the single file.
-    return Markup(_HEADING_ANCHOR.sub(lambda match: match[1] or "", markdown2html_mistune(text)))
+def _markdown(text: str, page: str = "") -> Markup:
+    # Each id gets its page's name, or ids would collide in the single file.
+    return Markup(re.sub(r'(<h\d id=")', rf"\g<1>{page}-", _PERMALINK.sub("", markdown2html_mistune(text))))
+
+
+def _contents(page: Executed) -> list[tuple[str, str]]:
+    """The id and the text of each of the page's sections."""
+    prose = "\n\n".join(cell.source for cell in page.notebook.cells if cell.cell_type == "markdown")
+    return re.findall(r'<h2 id="([^"]*)">(.*?)</h2>', _markdown(prose, page.name))
 
 
 def _python(code: str) -> Markup:

@@ -16,15 +16,15 @@ from typing import Any
 
 import nbformat
 
-from ..experiment.harness.fork_server import die_with_parent
 from ..results.showing import say
+from ..tools.check.commands import die_with_parent
 from .execute import Executed, execute
 from .jupyter import shipped_notebooks
 
 LANES = 2
 STOP_SECONDS = 30
 # The shipped notebooks that time nothing in the quick profile; slowest first, so the lanes end together.
-UNTIMED = ("06", "02", "04", "03", "05", "12", "08", "10", "09", "01", "00")
+UNTIMED = ("02", "06", "03", "05", "12", "04", "08", "10", "01", "09", "00")
 
 
 def untimed(paths: list[Path], profile: str, device: str) -> list[Path]:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 LARGEST_FILE = 128 << 20  # a hundred times the largest recording
 RESULTS_VARIABLE = "FXLAB_RESULTS"  # set by `fxlab report`: where to put what a notebook keeps
+DYNAMIC_MODES = {"auto": "torch's default for dynamic", "false": "dynamic=False", "true": "dynamic=True"}
 
 
 class Result(dict[str, Any]):
@@ -49,6 +50,8 @@ class Result(dict[str, Any]):
             f"{html.escape(subject)} &middot; torch {html.escape(str(self.get('torch')))}<br>"
             f"{html.escape(str(self.get('detail', '')))}</p>"
         ]
+        if "script" in self and self.get("printed"):
+            parts.append(f"<p>It printed:</p><pre>{html.escape(self['printed'])}</pre>")
         for thread, text in self.get("tracebacks", {}).items():
             parts.append(
                 f"<details><summary>Traceback of {html.escape(thread)}</summary>"
@@ -94,6 +97,12 @@ class Results(list[Result]):
             else f"CPU ({self.environment.get('cpu', 'unknown')}, {self.environment.get('cores', '?')} cores)"
         )
         text = f"{when} on {hardware}, torch {versions or self.environment.get('torch', 'unknown')}"
+        # Workloads that were stored without this setting ran with dynamic=False.
+        modes = {result.get("dynamic", "false") for result in self if "workload" in result}
+        if modes:
+            text += f"; {DYNAMIC_MODES.get(min(modes))}" + (
+                ", unless a name says otherwise" if len(modes) > 1 else ""
+            )
         if any(result.get("shares_a_gpu") for result in self):
             text += "; the drafters share a GPU, so these ratios are not the incident's"
         if self.header.get("guard") != guard_hash() and any(r.get("remedy") == "guard" for r in self):
@@ -160,11 +169,17 @@ def load(path: str | os.PathLike[str]) -> Results:
         fxlab.load("reports/results/race.json").where(outcome="crash")
     """
     try:
+        return _load(path)
+    except MemoryError:
+        pass  # leaving this block frees what was read, so that there is room to raise
+    raise FxlabError(f"there is not enough memory to read {path}")
+
+
+def _load(path: str | os.PathLike[str]) -> Results:
+    try:
         with open(path, "rb") as file:
             data = file.read(LARGEST_FILE + 1)
         document = json.loads(data) if len(data) <= LARGEST_FILE else None
-    except MemoryError:
-        raise FxlabError(f"there is not enough memory to read {path}") from None
     except OSError as error:
         raise FxlabError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:

@@ -15,6 +15,8 @@ _LIBRARY_ROOT = re.compile(
 _PACKAGE_LINK = re.compile(r"/[^\s\"'<>\x1b]*/fxlab-\w+/path/")
 _ANY_HOME = re.compile(r"(?<![\w/.])/(?:home|Users)/[^/\s\"'<>]+")
 _ANY_FOLDER = re.compile(r"(?:(?<![\w/.~<…)\]}-])|(?<=\dm))(/[\w.+@-]+)(?:/[\w.+@-]+)*(?=/([\w.+@-]+))")
+# Up to a file's name, past folders that may have spaces in theirs; or the whole path, if it names no file.
+_UNDER_HOME = re.compile(r"~(?:/[^/\n\"'<>:~.]+(?=/)|/[\w.+@-]+(?=/))*(?:(?=/[\w+@ -]+\.\w)|(?:/[\w.+@-]*)+)")
 _ESCAPE_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _USUAL_ROOTS = (
     "/app",
@@ -40,7 +42,8 @@ def scrub(value: Any, every_path: bool = False) -> Any:
         if len(home := str(Path.home())) > 1:
             value = re.sub(rf"{re.escape(home)}(?![\w-])", "~", value)
         value = _ANY_HOME.sub("~", value)
-        value = _ANY_FOLDER.sub(_without_folders, value) if every_path else value
+        if every_path:
+            value = _ANY_FOLDER.sub(_without_folders, _UNDER_HOME.sub("…", value))
     host = socket.gethostname()
     for name in (host, host.partition(".")[0]):
         if name in value and name != "localhost":

@@ -15,16 +15,16 @@ from ...remedies import Remedy
 from ...results import timeline
 from .cpu_backward import FlexWithBackward
 from .mask import DraftMask
-from .settings import Settings
+from .settings import DYNAMIC, Settings
 
 
-def flex_for_worker(worker: int, *args: Any, **kwargs: Any) -> Tensor:
-    """Dynamo guards on `worker` as it would on a GPU's index, so each thread needs graphs of its own."""
-    return flex_attention(*args, **kwargs) if worker >= 0 else args[0]
+def flex_for_worker(worker: str, *args: Any, **kwargs: Any) -> Tensor:
+    """Dynamo guards on the text `worker` as it would on a GPU's index. A number it would make dynamic."""
+    return flex_attention(*args, **kwargs) if worker != "" else args[0]
 
 
 class _ThisThread(threading.local):
-    worker = 0
+    worker = calls = 0
     entered = fused = False
 
 
@@ -37,7 +37,8 @@ class Attention:
         self._eager_calls: list[None] = []  # append is atomic, and += is not
         self._thread = _ThisThread()
         plain = flex_for_worker if settings.per_thread_graphs else flex_attention
-        self._flex = remedy.wrap(torch.compile(plain, backend=self._inductor, dynamic=False), plain)
+        compiled = torch.compile(plain, backend=self._inductor, dynamic=DYNAMIC[settings.dynamic])
+        self._flex = remedy.wrap(compiled, plain)
 
     def enter_thread(self, worker: int) -> None:
         self._thread.worker, self._thread.entered = worker, True
@@ -53,7 +54,9 @@ class Attention:
         return self._forward(q, k, v, mask)
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, mask: DraftMask) -> Tensor:
-        worker = (self._thread.worker,) if self.settings.per_thread_graphs else ()
+        self._thread.calls += 1
+        variant = self._thread.calls % self.settings.variants
+        worker = (f"{self._thread.worker}, {variant}",) if self.settings.per_thread_graphs else ()
         self._thread.fused = False
         out = self._flex(*worker, q, k, v, block_mask=mask.blocks, enable_gqa=True)
         if not self._thread.fused:

@@ -6,6 +6,7 @@ import ctypes
 import hashlib
 import os
 import platform
+import sys
 from typing import Any
 from unittest import mock
 
@@ -18,6 +19,7 @@ from .settings import Settings
 
 def configure_process(settings: Settings, cache_folder: str) -> None:
     torch.set_num_threads(settings.intra_op_threads)
+    sys.setswitchinterval(settings.switch_interval)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache_folder
     os.environ["TRITON_CACHE_DIR"] = os.path.join(cache_folder, "triton")
     if settings.compile_mode != "normal":

@@ -21,8 +21,8 @@ from ...paths import write_atomically
 from ...results import timeline
 from ...results.environment import gpu_count
 from ...results.outcomes import summary
+from ...tools.check.commands import die_with_parent
 from ..harness.child import set_up
-from ..harness.fork_server import die_with_parent
 from ..harness.jobs import wait_until
 from . import devices, forward_only
 from .attention import Attention

@@ -10,6 +10,7 @@ from ...errors import FxlabError, require_choice, require_count
 WORKLOADS = ("train", "attention")
 DEVICES = ("auto", "cpu", "cuda")
 PROFILES = ("quick", "full")
+DYNAMIC = {"auto": None, "false": False, "true": True}  # and what torch.compile takes for each
 CACHES = ("kernels", "cold", "warm")
 
 
@@ -18,7 +19,8 @@ class Settings:
     workload: str = "train"
     device: str = "cpu"
     workers: int = 3
-    lengths: tuple[int, ...] = (512, 640, 896)  # context lengths; each is one graph
+    lengths: tuple[int, ...] = (512, 640, 896)  # context lengths
+    dynamic: str = "false"  # "false" makes a graph for each length; "auto" is torch's default
     anchors: int = 32  # blocks drafted per sequence
     block: int = 16
     heads: int = 4
@@ -34,24 +36,29 @@ class Settings:
     recompile_limit: int = 32
     # kernels: every graph is traced, but C++ binaries are reused. cold: nothing is. warm: graphs are too.
     cache: str = "kernels"
+    warm_lengths: int = 1  # how many lengths the remedies warm-up and warm-cache compile beforehand
     precompile: bool = False  # compile every length before the threads start
     forced: bool = False  # park drafter-0 inside a recompile while the others call (attention only)
     # Attention only: the threads race on this many lengths together, then meet each later one in turn.
     racing_lengths: int | None = None
     serial: bool = False  # the control: one thread does every drafter's work
     per_thread_graphs: bool = False  # emulates on a CPU dynamo's guard on the GPU's index
+    variants: int = 1  # with per_thread_graphs: kinds of call that each need their own graphs
     one_gpu: bool = False  # all threads share the first GPU, however many there are
     dropout: float = 0.0  # in each of the drafter's layers
     own_rng: bool = False  # this and the next are options of the guard
     release_gil: bool = False
+    switch_interval: float = 0.005  # Python's default, in seconds
     compile_mode: str = "normal"  # as TORCHINDUCTOR_FX_COMPILE_MODE takes it
 
     def __post_init__(self) -> None:
         require_choice("workload", self.workload, WORKLOADS)
         require_choice("device", self.device, DEVICES)
+        require_choice("dynamic", self.dynamic, DYNAMIC)
         require_choice("cache", self.cache, CACHES)
         for name in ("workers", "anchors", "block", "layers", "intra_op_threads", "recompile_limit"):
             require_count(name, getattr(self, name))
+        require_count("variants", self.variants)
         for name in ("steps", "slices", "slice_seconds"):
             if not isinstance(value := getattr(self, name), (int, float)) or not value >= 0:
                 raise FxlabError(f"{name} must be a number of at least 0, not {value!r}")

@@ -26,9 +26,8 @@ def perform(
     attention = Attention(settings, chosen)
     plan = devices.plan(settings.device, 1 if settings.one_gpu else gpu_count(), settings.workers)
     workload = training if settings.workload == "train" else forward_only
-    early = (
-        settings.lengths if settings.precompile else settings.lengths[:1] if chosen.warm == "process" else ()
-    )
+    early = settings.lengths[: settings.warm_lengths] if chosen.warm == "process" else ()
+    early = settings.lengths if settings.precompile else early
     if fill_cache or early:
         workload.precompile(settings, attention, plan.drafters, fill_cache or early)
     if fill_cache:

@@ -8,7 +8,6 @@ would hang or fail. When its input closes, for whatever reason, it kills every c
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import faulthandler
 import gc
 import importlib
@@ -28,6 +27,7 @@ from unittest import mock
 from ...paths import write_atomically
 from ...results import timeline
 from ...results.outcomes import Outcome, summary
+from ...tools.check.commands import die_with_parent
 
 POLL_SECONDS = 0.01
 PRELOAD = (
@@ -42,11 +42,6 @@ PRELOAD = (
     "sympy.tensor.tensor",
     "torch.nn.attention.flex_attention",
 )
-
-
-def die_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
 
 def _run_job(folder: Path) -> NoReturn:

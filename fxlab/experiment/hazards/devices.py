@@ -81,14 +81,14 @@ def _real_graphs(stage: Stage) -> None:
 
     fast = stage.remedy.wrap(torch.compile(two_graphs, mode="reduce-overhead", dynamic=False), two_graphs)
 
-    def call(what: str, value: float) -> None:
-        x = torch.full((4,), value, device=stage.device)
+    def call(what: str, value: float, length: int = 4) -> None:
+        x = torch.full((length,), value, device=stage.device)
         stage.note(what)
         stage.require(torch.allclose(fast(x), step(step(x)) + step(x)), f"{what} gave a wrong value")
 
-    def first_calls(value: float) -> None:
+    def first_calls(value: float, length: int = 4) -> None:
         for what in ("warm up", "record", "replay"):
-            call(what, value)
+            call(what, value, length)
 
     def holder() -> None:
         first_calls(1.0)
@@ -96,4 +96,6 @@ def _real_graphs(stage: Stage) -> None:
         call("replay", 2.0)
 
     first_calls(0.5)
+    # The incident's assertion comes only on a graph's first call, so a worker has to meet a new shape.
+    stage.alone("worker", lambda: first_calls(4.0, length=8))
     stage.overlap(holder, lambda: first_calls(3.0))

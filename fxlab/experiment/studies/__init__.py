@@ -4,6 +4,7 @@
 STUDIES = (
     "attention_check",
     "attention_check:draw_mask",
+    "background",
     "bystander",
     "call_stack",
     "census",

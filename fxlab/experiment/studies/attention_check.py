@@ -30,10 +30,14 @@ def perform(settings: Settings, cache_folder: str, rounds: int = 0) -> dict[str,
 
     pairs = zip(both_ways(attention, mask), both_ways(dense_attention, mask), strict=True)
     out_error, *gradient_errors = ((ours - dense).abs().max().item() for ours, dense in pairs)
+    tolerance = 1e-4 if settings.device == "cpu" else 0.1  # a GPU runs in bf16
+    is_close = all(error < tolerance for error in (out_error, *gradient_errors))  # which NaN is not
     found = {
+        "outcome": "ok" if is_close else "wrong",
+        "detail": "" if is_close else f"flex differs from dense attention by {tolerance} or more",
         "device": settings.device,
         "output_error": out_error,
-        "gradient_error": max(gradient_errors),
+        "gradient_error": torch.tensor(gradient_errors).max().item(),
         "visible_fraction": mask.dense().float().mean().item(),
         **attention.counts(),
     }

@@ -6,6 +6,7 @@ import functools
 import multiprocessing
 import os
 import statistics
+import threading
 import time
 from multiprocessing.connection import Connection
 from typing import Any
@@ -38,9 +39,11 @@ def _serve(arm: str, pipe: Connection) -> None:
     set_up("guard" if "guard" in arm else "none")
     pipe.send(time.perf_counter() - start)
     if "watch" in arm:
-        plan = Plan("guard" in arm, os.path.join(os.environ["FXLAB_SCRATCH"], f"{arm}.json"), "")
+        plan = Plan("guard" in arm, os.path.join(os.environ["FXLAB_SCRATCH"], f"{arm}.json"), "", {})
         patch_torch(plan, watch(plan, [], is_child=False))
     torch.set_num_threads(1)
+    # The guard puts its kernels before every draw only once a compile has met another thread.
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
     x = torch.ones(4)
     functions = (
         torch.compile(step, backend="aot_eager"),

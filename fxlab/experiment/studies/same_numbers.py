@@ -31,15 +31,25 @@ def _train(seed: int, device: str, in_step: Barrier) -> list[float]:
     return losses
 
 
+def _draw_on_the_cpu(seed: int, device: str, in_step: Barrier) -> list[float]:
+    """It sets no seed, because torch.manual_seed would also reach its current GPU, which is the trainer's."""
+    for _ in range(STEPS):
+        in_step.wait(WAIT_SECONDS)
+        torch.randn(8, 64)
+    return []
+
+
 def perform(device: str, threads: str) -> dict[str, Any]:
-    """`threads` is "share a device" or "have a GPU each"."""
+    """`threads` is "have a GPU each", "share a device", or "train, and draw on the CPU"."""
     set_up("guard", device=device, own_rng=True)
     if threads == "have a GPU each" and gpu_count() < 2:
         raise Unavailable("needs two GPUs")
     devices = [device if device == "cpu" else f"cuda:{n * (threads == 'have a GPU each')}" for n in range(2)]
-    alone = [_train(seed, devices[seed], Barrier(1)) for seed in range(2)]
+    works = list(enumerate([_train, _draw_on_the_cpu if threads.endswith("CPU") else _train]))
+    alone, in_step = [work(seed, devices[seed], Barrier(1)) for seed, work in works], Barrier(2)
     with ThreadPoolExecutor(2) as pool:
-        together = list(pool.map(_train, range(2), devices, [Barrier(2)] * 2, timeout=STEPS * WAIT_SECONDS))
+        runs = [pool.submit(work, seed, devices[seed], in_step) for seed, work in works]
+        together = [run.result(STEPS * WAIT_SECONDS) for run in runs]
     if together != alone:
         return {"outcome": "wrong", "detail": "the threads' losses differ from those of serial runs"}
-    return {"detail": f"all {2 * STEPS} losses equal those of serial runs"}
+    return {"detail": f"all {sum(map(len, alone))} losses equal those of serial runs"}

@@ -3,10 +3,10 @@
 import itertools
 from typing import Any
 
-from fxlab.experiment.catalogue import SLOW, slow
+from fxlab.experiment.catalogue import HUNT, SLOW, hunt_with, slow
 from fxlab.experiment.experiments import Experiments
 from fxlab.experiment.throughput import REMEDIES
-from fxlab.remedies import STRATEGIES
+from fxlab.remedies import STRATEGIES, WORKAROUNDS
 from fxlab.results import Results
 
 CONTENDERS = [
@@ -21,6 +21,11 @@ CONTENDERS = [
 PRECOMPILED: dict[str, Any] = {"arm": "precompiled", "remedy": "none", "precompile": True}
 
 SLOW |= {
+    "hunt": lambda lab: hunt_with(lab, list(HUNT), slices=5),
+    "force-compile-alone": lambda lab: lab.bench(["guard", "force-compile"], workload="attention", slices=24),
+    "flex-forced": lambda lab: lab.bench(
+        ["none", *WORKAROUNDS, "guard"], workload="attention", forced=True, slices=0
+    ),
     "attention-remedies": lambda lab: lab.bench(
         ["none", *STRATEGIES, "force-compile", "eager", "guard"], 2, workload="attention", slices=12
     ),
@@ -73,3 +78,19 @@ def scaling(lab: Experiments) -> Results:
     return lab.bench(
         [{"arm": f"{name} x{count}", "remedy": name, "workers": count} for name, count in pairs], slices=5
     )
+
+
+@slow
+def compile_modes(lab: Experiments) -> Results:
+    """Torch's own way to move Inductor to another process. Unguarded, the caller would die in the compile."""
+    modes = ("normal", "async+subprocess")
+    pairs = [("force-compile", "normal"), *itertools.product(["guard"], modes)]
+    folder = lab.kernel_cache()
+    lab.study(
+        "latency", remedy="guard", compile_mode="normal", cache_folder=folder, rounds=2
+    )  # builds the C++
+    latencies = [
+        lab.study("latency", remedy=r, compile_mode=m, cache_folder=folder, rounds=20) for r, m in pairs
+    ]
+    arms = [{"arm": mode, "remedy": "guard", "compile_mode": mode, "release_gil": True} for mode in modes]
+    return lab.gather([*latencies, *lab.bench(arms, cpp_wrapper=False, slices=2)])

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import importlib
+import linecache
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +32,10 @@ def patch_torch(plan: Plan, watcher: Watcher | None) -> None:
     if plan.guarded:
         from ... import guard
 
-        guard.install(own_rng=plan.own_rng, release_gil=plan.release_gil)
+        guard.install(**plan.options)
+        if plan.unguarded_mark:
+            with contextlib.suppress(OSError):
+                os.unlink(plan.unguarded_mark)
     if watcher:
         from .probes import attach
 
@@ -44,7 +51,7 @@ def once_torch_is_imported(action: Callable[[], object]) -> None:
         if is_held := lock.owner == threading.get_ident():
             lock.release()
         try:
-            action()
+            _after_environment_setup(action)
         except RuntimeError as error:
             if not threading._SHUTTING_DOWN:  # type: ignore[attr-defined]
                 raise
@@ -58,6 +65,41 @@ def once_torch_is_imported(action: Callable[[], object]) -> None:
         action()
     else:
         AfterImport("torch", act_without_the_import_lock)
+
+
+def _after_environment_setup(action: Callable[[], object]) -> None:
+    """Scripts often set variables after `import torch`, for parts that load later. The guard loads those.
+
+    So if the script has such lines still to come, follow it, as a debugger would, until it has passed them.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>")
+    script = next((frame for frame in frames if frame.f_globals.get("__name__") == "__main__"), None)
+    last_line = _end_of_environment_setup(script.f_code.co_filename) if script else 0
+    if script is None or script.f_lineno >= last_line or sys.gettrace():
+        action()
+        return
+
+    def follow(frame: Any, event: str, _: object) -> Any:
+        if event != "return" and frame.f_lineno <= last_line:
+            return follow
+        sys.settrace(None)
+        frame.f_trace = None
+        return action()
+
+    script.f_trace = follow
+    sys.settrace(lambda *_: None)
+
+
+def _end_of_environment_setup(path: str) -> int:
+    """The last line that mentions os.environ, before the script at `path` defines or calls anything else."""
+    end = 0
+    for statement in ast.parse("".join(linecache.getlines(path))).body:
+        is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+        if isinstance(statement, (ast.Assign, ast.Expr)) and ast.unparse(statement).startswith("os.environ"):
+            end = statement.end_lineno or 0
+        elif not (is_docstring or isinstance(statement, (ast.Import, ast.ImportFrom))):
+            break
+    return end
 
 
 def join_as_child() -> None:

@@ -1,11 +1,14 @@
-"""Hear a checkpoint whose recompute differs from its forward, by comparing samples of the two."""
+"""Hear an eager checkpoint whose recompute went wrong because another thread used the random generator.
+
+Samples of the two passes are compared. A block that draws nothing is unharmed by another thread's draws, and
+one with state of its own differs with no thread's help. So both the values and the generator must differ.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,24 +17,20 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from . import hooks, wording
-from .draws import generators
-from .holds import POLL_SECONDS, Holds
-from .watcher import Watcher, other_threads, own_stack
+from .generators import in_use, state_of
+from .watcher import Watcher, own_stack
 
 ELEMENTS, TOLERANCE = 257, 0.02  # dropout moves values far more than a kernel's order of summing does
 ALWAYS, THEN_EVERY = 50, 97  # when only watching, since a comparison waits for the device
-HELD, HOLD_SECONDS = 4, 1.0
-# A hold lets many draws through. After only one or two, other threads may draw just as much during the
-# recompute, which then comes out right by chance and hides the race.
-STATES_TO_SEE = 20
 
 
 class _Sample(dict[str, Any]):
     """Stands for the description of a saved tensor, which torch compares with the recomputed one's."""
 
-    def __init__(self, about: dict[str, Any] | None, x: Any, report: Callable[[], None]) -> None:
+    def __init__(self, about: dict[str, Any] | None, x: Any, report: Callable[[str], None]) -> None:
         super().__init__(about or {})
         self.report, self.values_seen = report, None
+        self.generators = {name: hash(state_of(in_use(name))) for name in ("cpu", "cuda")}
         with _plainly():
             is_plain = (
                 type(x) is torch.Tensor and x.layout is torch.strided and not (x.is_nested or x.is_meta)
@@ -44,11 +43,12 @@ class _Sample(dict[str, Any]):
 
     def __ne__(self, again: Any) -> bool:
         first, second = self.values_seen, again.values_seen
+        moved = [name for name, state in self.generators.items() if state != again.generators[name]]
         # A weight or a running mean is the same storage both times, and may well have changed.
-        if first is not None and second is not None and self.storage() is not again.storage():
+        if moved and first is not None and second is not None and self.storage() is not again.storage():
             with _plainly():
                 if first.shape == second.shape and (first - second).norm() > TOLERANCE * first.norm():
-                    self.report()
+                    self.report(moved[-1])
         return super().__ne__(again)
 
 
@@ -58,34 +58,22 @@ def _plainly() -> Iterator[None]:
         yield
 
 
-def listen(watcher: Watcher, holds: Holds | None) -> None:
-    numbers, holding, held = itertools.count(), threading.Lock(), itertools.count()
+def listen(watcher: Watcher, compares_all: bool) -> None:
+    numbers = itertools.count()
 
-    def begin() -> Callable[[], None] | None:
-        """The checkpoint has just saved the generators. Returns how to report it, if it is to be compared."""
+    def begin() -> Callable[[str], None] | None:
+        """A checkpoint begins. Returns how to report it, if it is to be compared."""
         if watcher.mine() or torch._C._are_functorch_transforms_active():
             return None
-        if (number := next(numbers)) > ALWAYS and number % THEN_EVERY and not holds:
+        if (number := next(numbers)) > ALWAYS and number % THEN_EVERY and not compares_all:
             return None
-        # Noted before the hold, because a thread may draw during it and then end.
-        trainer, was_alone = threading.current_thread(), not other_threads()
-        company = [*map(watcher.about_other, other_threads(working=True)[:1])]
-        if holds and not was_alone and holding.acquire(blocking=False):
-            states, end = set[object](), time.monotonic() + HOLD_SECONDS * (next(held) < HELD)
-            while time.monotonic() < end and len(states) < STATES_TO_SEE:
-                states.add(hash(tuple(read() for name, read in generators().items() if name != "python")))
-                time.sleep(POLL_SECONDS)
-            holding.release()
-        stack, what = own_stack()[::-1], "recomputed a checkpoint, and got other values than its forward did"
+        # On a GPU the report comes from autograd's thread, so the trainer is noted now.
+        trainer, stack = watcher.name_of(threading.current_thread()), own_stack()[::-1]
 
-        def report() -> None:
-            """On a GPU this runs on autograd's thread. A trainer alone in both passes met no race."""
-            if not was_alone or set(other_threads()) - {trainer}:
-                where: dict[str, Any] = {
-                    "thread": watcher.name_of(trainer),
-                    "line": wording.users_line(stack),
-                }
-                watcher.report("checkpoint-mismatch", what, **where, **(company[0] if company else {}))
+        def report(generator: str) -> None:
+            what = "recomputed a checkpoint while another thread used the generator, and got other values"
+            where = {"thread": trainer, "line": wording.users_line(stack), "line_is": "made the checkpoint"}
+            watcher.report("checkpoint-mismatch", what, generator=generator, **where)  # type: ignore[arg-type]
 
         return report
 

@@ -1,9 +1,12 @@
 """Tell a Python script, which `fxlab exec` runs in its own process, from any other command."""
 
+import ctypes
 import importlib.util
 import os
+import re
 import shlex
 import shutil
+import signal
 import sys
 from typing import NoReturn
 
@@ -35,7 +38,9 @@ def _for_a_file(path: str, arguments: list[str]) -> list[str] | None:
         first_line = file.readline(200)
     if first_line.startswith(b"\x7fELF"):
         return [path, *arguments]
-    if first_line.startswith(b"#!") and not path.endswith(".py") and b"python" not in first_line:
+    # A command such as torchrun names its environment's Python. A script that names none runs on ours.
+    names_an_interpreter = first_line.startswith(b"#!") and not re.search(rb"/env .*python", first_line)
+    if names_an_interpreter and not path.endswith(".py"):
         return [*shlex.split(os.fsdecode(first_line[2:])), path, *arguments]  # it need not be executable
     return [shutil.which("bash") or "sh", path, *arguments] if path.endswith(SHELL_SUFFIXES) else None
 
@@ -45,3 +50,8 @@ def become_fxlab(command: list[str], variables: dict[str, str | None], folder: s
     environment = {**os.environ, **{name: value for name, value in variables.items() if value}}
     os.chdir(folder)
     os.execve(sys.executable, [sys.executable, "-m", "fxlab", *command], environment)
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG

@@ -13,7 +13,7 @@ from ...plots.style import Plot
 from ...results import Result, Results
 from ...results.privacy import without_escape_codes
 from ...results.showing import with_code, without_math
-from .wording import by_kind, finding, steps
+from .wording import by_kind, finding, own_guard
 
 
 def verdict(found: Results) -> None:
@@ -22,7 +22,9 @@ def verdict(found: Results) -> None:
     display(
         HTML(without_math(f'<p style="font-size:1.25em"><b>{name}</b>: {html.escape(result.detail)}</p>'))
     )
-    for step in steps(result):
+    if installed := own_guard(result):
+        note(installed)
+    for step in result.advice:
         note(f"Next: {step}")
     note(f"`{result.job}`. {found.provenance}.")
 

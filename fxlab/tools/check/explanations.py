@@ -3,20 +3,32 @@
 from typing import NamedTuple
 
 GET_FXLAB = (
-    "Get a copy of the fxlab repository, and in it run `pip install --no-deps .` with the job's Python."
+    "Ask whoever sent you this page for fxlab {version}, which made it. It is not on PyPI. In that folder, "
+    "run `pip install --no-deps .` with the job's Python."
 )
-ADD_THE_GUARD = (
-    "Add `import fxlab.guard; fxlab.guard.install()` before your threads start, in each process. "
-    "Or leave the code as it is, and put `fxlab exec` in front of the job's command."
+ADD_THE_GUARD = "Run this line before your threads start, in each process: `{line}`"
+ABOUT_OWN_RNG = (
+    "That option gives each thread its own generator in torch; Python's and NumPy's stay shared. On GPUs, "
+    "give each thread a GPU of its own, and call `torch.cuda.set_device` before the seed."
 )
-ADD_OWN_RNG = (
-    "Give each thread its own random generator: call `fxlab.guard.install(own_rng=True)` before your threads "
-    "start, or put `fxlab exec --own-rng` in front of the job's command. On GPUs, each thread also needs a "
-    "GPU of its own."
+OWN_GENERATOR = "Give each thread, or each request, a generator of its own: `{}`."
+MAKE_A_GENERATOR = {
+    "cpu": "torch.Generator().manual_seed(seed)",
+    "cuda": "torch.Generator(device).manual_seed(seed)",
+    "python": "random.Random(seed)",
+    "numpy": "numpy.random.default_rng(seed)",
+}
+CONFIG_IN_EACH_THREAD = (
+    "From torch 2.12 each thread has its own config, so set that limit inside each worker."
+)
+HOW_IT_IS_LOST = (
+    "fxlab reaches a Python 3.11 or later through PYTHONPATH, when it imports torch. In a launch script, "
+    "write `PYTHONPATH=$PWD:$PYTHONPATH`, and start Python without -E, -I or -S."
 )
 METHOD = (
     "fxlab's guard is a set of patches that keep what `torch.compile` does on one thread away from the "
-    "others. The check can run the job without it (the plain run) and with it (the guarded run). It pauses "
+    "others. The check can run the job without it (the plain run), with it (the guarded run), or with "
+    "whatever guard the job installs for itself (the as-is run). It pauses "
     "every compile for up to 3 seconds, so that other threads meet the compile every time, and not just by "
     "bad luck. It covers only the code and the inputs that ran."
 )
@@ -25,7 +37,7 @@ METHOD = (
 class Explanation(NamedTuple):
     title: str
     cost: str
-    way_round: str = "The guard does not cover this. Put one lock round the lines named, or use processes."
+    way_round: str = "The guard does not cover this. Put one lock around the lines named, or use processes."
 
 
 EXPLANATIONS = {
@@ -36,20 +48,18 @@ EXPLANATIONS = {
     ),
     "draws-rewound": Explanation(
         "Random numbers are repeated",
-        "A compile put the random generator back to an earlier state. Another thread then gets the same "
-        "shuffles, samples or dropout masks twice, and nothing is logged.",
+        "One thread put a shared random generator back to an earlier state. Another thread then gets the "
+        "same shuffles, samples or dropout masks twice, and nothing is logged.",
     ),
     "seed-clash": Explanation(
         "Threads reseed each other",
         "All threads share one random generator, so a seed in one changes the numbers of the others. Their "
         "results cannot be reproduced, and they may draw the same numbers twice.",
-        ADD_OWN_RNG,
     ),
     "checkpoint-mismatch": Explanation(
         "The gradients are wrong",
-        "Activation checkpointing runs a block again in the backward pass, and must get the same values. It "
-        "did not. Usually another thread has drawn random numbers in between, so dropout used another mask.",
-        ADD_OWN_RNG,
+        "Activation checkpointing runs a block again in the backward pass, and must draw the same random "
+        "numbers. Another thread uses the generator meanwhile, so dropout gets another mask.",
     ),
     "is-compiling": Explanation(
         "A thread took a branch that is meant for the compiler",
@@ -59,14 +69,16 @@ EXPLANATIONS = {
     "setting-left": Explanation(
         "A process-wide setting was left at the wrong value",
         "All later work in the process uses that value, which can change its precision, results or speed.",
-        "Set that setting once, before threads start. Or put one lock round every block that changes it, "
+        "Set that setting once, before threads start. Or put one lock around every block that changes it, "
         "such as `sdpa_kernel`, or `from_pretrained` with a dtype.",
     ),
     "eager": Explanation(
         "Compiled code silently ran uncompiled",
         "The results are right, but those calls lose the speed of `torch.compile`.",
-        "Raise `torch._dynamo.config.recompile_limit` in each thread, or compile with `dynamic=True`; "
-        'TORCH_LOGS="recompiles" lists the causes. If `suppress_errors` is on, turn it off to see the error.',
+        "Raise `torch._dynamo.config.recompile_limit` in each thread. With torch's default `dynamic`, a "
+        "function needs up to two graphs for each device and variant; with `dynamic=False`, one for each "
+        'shape on each device. TORCH_LOGS="recompiles" lists the causes. '
+        "If `suppress_errors` is on, turn it off to see the error.",
     ),
     "device-guard": Explanation(
         "On a machine with no GPU, the process can crash",

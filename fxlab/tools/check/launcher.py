@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import ast
+import atexit
 import builtins
 import importlib.machinery
 import os
@@ -11,18 +11,22 @@ import runpy
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+import tempfile
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...errors import file_errors
+from ...results.showing import say
 from .arming import once_torch_is_imported, patch_torch, watch
-from .commands import command_line
+from .commands import command_line, die_with_parent
+from .explanations import HOW_IT_IS_LOST
 from .plan import Plan
 
 if TYPE_CHECKING:
     from .watcher import Watcher
+
+PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
 def launch(
@@ -32,11 +36,11 @@ def launch(
     is_module: bool,
     guarded: bool,
     record: Path | None,
-    **options: bool,
+    **options: Any,
 ) -> int:
     """`options` are the guard's. Returns the exit status."""
     command = None if is_module else command_line([program, *arguments])
-    plan, outer = Plan(guarded, None, os.urandom(8).hex(), **options), Plan.inherited()
+    plan, outer = Plan(guarded, None, os.urandom(8).hex(), options), Plan.inherited()
     is_child = record is None and outer is not None and outer.record is not None
     if record is not None:
         from .record import own_file
@@ -44,6 +48,8 @@ def launch(
         plan = plan._replace(record=str(own_file(record)))
     elif outer and is_child:  # a job that starts itself with `fxlab exec` stays watched
         plan = plan.within(outer)
+    if guarded:
+        plan = plan._replace(unguarded_mark=_say_at_exit_if_unguarded(outer and outer.unguarded_mark))
     watcher = (
         watch(plan, ["-m"] * is_module + [program, *arguments], is_child)
         if not (command and is_child)
@@ -53,10 +59,8 @@ def launch(
     if command:
         return _run_command(command, watcher)
 
-    def arm() -> None:
-        # Torch reads environment variables as it loads, so the script must be the one to import it.
-        once_torch_is_imported(lambda: patch_torch(plan, watcher))
-
+    # Torch reads environment variables as it loads, so the script must be the one to import it.
+    once_torch_is_imported(lambda: patch_torch(plan, watcher))
     previous_main = sys.modules["__main__"]  # noqa: F841 - its globals must outlive this call
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
@@ -64,11 +68,10 @@ def launch(
     try:
         if is_module or pkgutil.get_importer(program) is not None:  # a folder or a zip runs its __main__
             _search_first(os.getcwd() if is_module else os.path.abspath(program))
-            arm()
             runpy._run_module_as_main(program if is_module else "__main__", is_module)  # type: ignore[attr-defined]
         else:
             _search_first(os.path.dirname(os.path.realpath(program)))
-            _run_file(os.path.abspath(program), main, arm)
+            _run_file(os.path.abspath(program), main)
     except SystemExit as request:
         if watcher:
             watcher.record.endings.status = request.code
@@ -84,16 +87,41 @@ def launch(
     return 0
 
 
+def _say_at_exit_if_unguarded(outer_mark: str | None) -> str:
+    """Returns the file that a process deletes once it has the guard. Only the outermost `exec` speaks."""
+    if outer_mark:
+        return outer_mark
+    handle, mark = tempfile.mkstemp(prefix="fxlab-unguarded-")
+    os.close(handle)
+    me, childrens_time = os.getpid(), os.times()[2:4]
+
+    def say_if_unguarded() -> None:
+        if os.getpid() == me and os.path.exists(mark):
+            os.unlink(mark)
+            if os.times()[2:4] != childrens_time:  # a lone script with no torch had nothing to guard
+                say(f"none of the job's Pythons had the guard. {HOW_IT_IS_LOST}")
+
+    atexit.register(say_if_unguarded)
+    return mark
+
+
 def _run_command(command: list[str], watcher: Watcher | None) -> int:
-    """Each Python that the command starts picks up the plan. To watch them, we stay to gather records."""
+    """Each Python that the command starts picks up the plan. We stay, to say if none did."""
+    children: list[subprocess.Popen[bytes]] = []
+
+    def pass_on(number: int, _: object) -> None:
+        if number != signal.SIGINT or not os.isatty(0):  # a terminal sends Ctrl-C to the child as well
+            for child in children:
+                child.send_signal(number)
+
+    for number in (getattr(signal, name) for name in PASSED_ON):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which the command must inherit
+            signal.signal(number, pass_on)
     with file_errors(f"cannot run {command[0]!r}"):
-        if watcher is None:
-            signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would pass that on
-            os.execvp(command[0], command)
-        child = subprocess.Popen(command, close_fds=False)
-    signal.signal(signal.SIGTERM, lambda number, _: child.send_signal(number))
-    signal.signal(signal.SIGINT, lambda *_: None)  # a terminal sends Ctrl-C to the child as well
-    watcher.record.endings.status = status = child.wait()
+        children.append(subprocess.Popen(command, close_fds=False, preexec_fn=die_with_parent))
+    status = children[0].wait()
+    if watcher:
+        watcher.record.endings.status = status
     return status if status >= 0 else 128 - status
 
 
@@ -102,30 +130,8 @@ def _search_first(folder: str) -> None:
         sys.path[0] = folder
 
 
-def _run_file(path: str, main: ModuleType, arm: Callable[[], None]) -> None:
-    import __future__
-
+def _run_file(path: str, main: ModuleType) -> None:
     vars(main).update(
         __file__=path, __cached__=None, __loader__=importlib.machinery.SourceFileLoader("__main__", path)
     )
-    body = compile(Path(path).read_bytes(), path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True).body  # type: ignore[attr-defined]
-    split = _end_of_environment_setup(body)
-    setup = compile(ast.Module(body[:split], []), path, "exec", dont_inherit=True)
-    futures = setup.co_flags & __future__.annotations.compiler_flag
-    rest = compile(ast.Module(body[split:], []), path, "exec", futures, dont_inherit=True)
-    exec(setup, vars(main))
-    arm()
-    exec(rest, vars(main))
-
-
-def _end_of_environment_setup(body: list[ast.stmt]) -> int:
-    """Scripts often set variables after `import torch`, for parts that load later. The guard loads those."""
-    end = 0
-    for index, statement in enumerate(body):
-        if isinstance(statement, (ast.Assign, ast.Expr)) and ast.unparse(statement).startswith("os.environ"):
-            end = index + 1
-        elif not isinstance(statement, (ast.Import, ast.ImportFrom)) and not (
-            isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
-        ):
-            break
-    return end
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 import tempfile
 from pathlib import Path
 
 from markupsafe import Markup
 
+from ... import __version__
 from ...errors import FxlabError, file_errors
 from ...paths import write_atomically
 from ...report.pages import GENERATOR, templates
@@ -15,6 +17,7 @@ from ...results import Results
 from ...results.privacy import scrub
 from . import display, explanations, verdicts, wording
 
+RELATIVE_FOLDERS = r"(?<![^\s='])(?:[\w.+@-]+/)+"
 MARKS = {"check.html": GENERATOR, "check.json": '"kind": "check"'}
 
 
@@ -34,7 +37,13 @@ def write(results: Results, folder: str | os.PathLike[str]) -> Path:
     require_room(folder := Path(folder).expanduser())
     header = scrub({**results.header, "kind": "check"}, True)
     shared = Results(scrub([*results], True), environment=results.environment, header=header, recorded=True)
+    # The command's words are often relative paths, which may start anywhere under the home directory.
+    shared[0]["job"] = re.sub(RELATIVE_FOLDERS, "…/", shared[0].job)
+    shared.header["command"] = re.sub(RELATIVE_FOLDERS, "…/", shared.command)
     shared.save(folder / "check.json")
+    steps = list(shared[0].advice)
+    if any("import fxlab.guard" in step for step in steps):
+        steps.insert(0, explanations.GET_FXLAB.format(version=__version__))
     text = (
         templates()
         .get_template("job.html")
@@ -45,7 +54,9 @@ def write(results: Results, folder: str | os.PathLike[str]) -> Path:
             ),
             method=explanations.METHOD,
             findings=Markup(display.findings_as_html(shared[0])),
-            steps=wording.steps(shared[0]),
+            steps=steps,
+            own_guard=wording.own_guard(shared[0]),
+            version=__version__,
             timelines=[Markup(plot.as_html(with_narrow=True)) for plot in display.timeline_plots(shared)],
             provenance=shared.provenance,
             command=shared.command,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 PLAN_VARIABLE = "FXLAB_EXEC"
 HOLD_VARIABLE = "FXLAB_HOLD"  # set by `fxlab check`, to a value that marks the run's processes
@@ -16,8 +16,8 @@ class Plan(NamedTuple):
     guarded: bool
     record: str | None  # the first process's
     run: str  # tells this run's records from older ones
-    own_rng: bool = False
-    release_gil: bool = False
+    options: dict[str, Any]  # for the guard's install()
+    unguarded_mark: str | None = None  # a file, which the first process to get the guard deletes
 
     @classmethod
     def inherited(cls) -> Plan | None:
@@ -25,8 +25,7 @@ class Plan(NamedTuple):
 
     def within(self, outer: Plan) -> Plan:
         """This plan, in a job that is already running under `outer`."""
-        options = self.own_rng or outer.own_rng, self.release_gil or outer.release_gil
-        return Plan(self.guarded or outer.guarded, outer.record, outer.run, *options)
+        return outer._replace(guarded=self.guarded or outer.guarded, options=outer.options | self.options)
 
     def pass_on(self) -> None:
         if self.guarded or self.record:

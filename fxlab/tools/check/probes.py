@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -14,14 +15,17 @@ import torch
 from torch._dynamo import convert_frame, exc
 from torch.fx import Tracer
 
-from ... import guard
+from ...guard import device_guard
+from ...guard.edits import Edits, NotNeeded
 from ...guard.rewriting import BODY
 from ...results.environment import describe
 from ...results.outcomes import summary
 from ...results.stacks import stack_of
-from . import checkpoints, draws, hooks, seeding, settings
+from . import checkpoints, hooks, settings
+from .generators import Generators
 from .holds import Holds
-from .watcher import Watcher, is_guarded, own_line, task
+from .installed_guard import installed_guard
+from .watcher import Watcher, own_line, task
 
 COMPILE_WRAPPER = "torch._dynamo.eval_frame", "_TorchDynamoContext.__call__.<locals>.compile_wrapper"
 # Known races are raised in or below these, if not in a compile or a trace.
@@ -45,13 +49,12 @@ def attach(watcher: Watcher, holding: bool) -> None:
     hooks.insert(
         *COMPILE_WRAPPER, {BODY: body}, _watch_passing=watcher.passing, _watch_turn=holds and holds.take_turn
     )
-    draws.listen(watcher, holds)
-    checkpoints.listen(watcher, holds)
+    Generators(watcher, holds)
+    checkpoints.listen(watcher, compares_all=holding)
     settings.listen(watcher, holds)
     _listen_for_tasks()
     _listen_to_is_compiling(watcher)
     if holding:
-        seeding.listen(watcher)
         _get_past_device_guard(watcher)
     watcher.save()
 
@@ -76,6 +79,8 @@ def _listen_for_spans(watcher: Watcher) -> None:
 
     hooks.wrap(convert_frame, "_compile", compile_frame)
     hooks.wrap(Tracer, "trace", trace)
+    counting = {BODY: "_watch_watcher.counts['compile_calls'] += 1\n..."}
+    hooks.insert("torch._dynamo.eval_frame", "optimize", counting, _watch_watcher=watcher)
 
 
 def _listen_for_errors(watcher: Watcher) -> None:
@@ -84,6 +89,10 @@ def _listen_for_errors(watcher: Watcher) -> None:
         if error is not None and not isinstance(error, SystemExit):
             watcher.failed(error, ends_thread=True)
         original(thread)
+
+    def thread_born(make_hook: Any) -> Any:
+        watcher.counts.update(threads=not watcher.mine())
+        return functools.partial(thread_died, make_hook())
 
     def future_failed(original: Any, future: Future[Any], error: BaseException | None) -> None:
         if error is not None and error is sys.exc_info()[1]:
@@ -99,21 +108,30 @@ def _listen_for_errors(watcher: Watcher) -> None:
     in_a_pool = {"result = (False, e)": "_watch_failed(e, ends_thread=False)\n..."}
     hooks.insert("multiprocessing.pool", "worker", in_a_pool, _watch_failed=watcher.failed)
     # Threads ask for this at birth, so it holds even if the script sets threading.excepthook.
-    hooks.wrap(threading, "_make_invoke_excepthook", lambda make: functools.partial(thread_died, make()))
+    hooks.wrap(threading, "_make_invoke_excepthook", thread_born)
     hooks.insert("torch._dynamo", "reset", {BODY: "_watch_reset()\n..."}, _watch_reset=resetting)
     for place in RAISERS:
         hooks.insert(*place, {BODY: HEAR_ERRORS}, _watch_passing=watcher.passing)
 
 
 def _listen_for_eager(watcher: Watcher) -> None:
+    main_threads_limits: dict[str, object] = {}  # from torch 2.12 no other thread can read its config
+
+    def config_set(name: str, value: object) -> None:
+        if name.endswith("_limit") and threading.current_thread() is threading.main_thread():
+            main_threads_limits[name.replace("cache_size", "recompile")] = value  # the older name
+
     def check_limit(original: Any, *args: Any, **kwargs: Any) -> Any:
         exceeded, limit = answer = original(*args, **kwargs)
         function = watcher.mine()[-1].what.removeprefix("compile ") if watcher.mine() else "a function"
         if exceeded and function not in watcher.over_limit:
             watcher.over_limit.append(function)
             cause = str(sys._getframe(2).f_locals.get("recompile_reason")).partition("\n")[0][:200]
-            what = f"found that {function} has hit {limit} ({getattr(torch._dynamo.config, limit)})"
-            watcher.report("eager", f"{what}, so new inputs run in eager mode. The last recompile: {cause}")
+            mine = getattr(torch._dynamo.config, limit)
+            what = f"found that {function} has hit {limit} ({mine}), so new inputs run in eager mode"
+            if is_unseen := main_threads_limits.get(limit, mine) != mine:
+                what += f". The main thread set {main_threads_limits[limit]}, which this thread does not see"
+            watcher.report("eager", f"{what}. The last recompile: {cause}", config_differs=is_unseen)
         return answer
 
     def read_before_raising(config: Any) -> bool:
@@ -122,6 +140,8 @@ def _listen_for_eager(watcher: Watcher) -> None:
             watcher.report("eager", "ran a compiled function in eager mode", holder="trace")
         return raising
 
+    setter = "torch.utils._config_module", "ConfigModule.__setattr__"
+    hooks.insert(*setter, {BODY: "_watch_config_set(name, value)\n..."}, _watch_config_set=config_set)
     hooks.wrap(convert_frame, "exceeds_recompile_limit", check_limit)
     # compile_wrapper reads this setting only once it has found the flag set.
     type(torch._dynamo.config).error_on_nested_fx_trace = property(read_before_raising)
@@ -165,11 +185,13 @@ def _get_past_device_guard(watcher: Watcher) -> None:
 
     def registering(original: Any) -> None:
         first[:] = first or [threading.current_thread()]
-        if not (first[0].is_alive() or first[0] is threading.main_thread() or is_guarded()):
+        is_patched = "device_guard" in installed_guard().get("patches", ())
+        if not (first[0].is_alive() or first[0] is threading.main_thread() or is_patched):
             what = "compiled after the first thread to compile had exited"
             watcher.report("device-guard", what, other=watcher.name_of(first[0]), hazards=["device-guard"])
         original()
 
-    guard.install(only=["device_guard"])
-    if guard.status()["device_guard"].state == "applied" and torch.__version__ < "2.12":
-        hooks.wrap(torch._C, "_ensureCUDADeviceGuardSet", registering)
+    with contextlib.suppress(NotNeeded):
+        device_guard.apply(Edits())  # not install(), or the job would seem to have a guard
+        if torch.__version__ < "2.12":
+            hooks.wrap(torch._C, "_ensureCUDADeviceGuardSet", registering)

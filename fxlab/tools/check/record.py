@@ -15,11 +15,13 @@ from typing import Any
 from ...errors import FxlabError, file_errors
 from ...guard.waits import in_forked_child
 from ...results import Results, load
+from ...results.outcomes import cut
 from . import wording
 from .endings import Endings
 from .plan import Plan
 
 STOPPED = (-signal.SIGTERM, 128 + signal.SIGTERM)
+COUNTS = ("spans", "overlaps", "dead_threads", "threads", "compile_calls", "generator_writes")
 WORST_FIRST = ("crash", "wrong", "killed", "uncompiled", "invalid", "ok")
 
 
@@ -48,7 +50,7 @@ def of_children(first: Path, run: str) -> dict[str, Results]:
     found = {}
     for path in sorted(first.parent.glob(f"{glob.escape(first.stem)}.pid*{glob.escape(first.suffix)}")):
         with contextlib.suppress(FxlabError, OSError):
-            if (stored := load(path)).header.get("run") == run:
+            if (stored := load(path)).header.get("run") == run and stored:
                 found[path.name] = stored
                 if stored[0].outcome == "killed" and _sigterm_marker(path).stat().st_size:
                     stored[0].update(stored[0].if_stopped)
@@ -75,7 +77,10 @@ class Record:
         self.environment: dict[str, Any] = {}
         self._begin(is_child)
         self.endings = Endings(self.finish, is_child)
-        self._write(finished=False) if not is_child else self.save()
+        if is_child:
+            self.save()
+        else:
+            self._write(finished=False)
         in_forked_child(self._begin_after_fork)
 
     def _begin(self, is_child: bool) -> None:
@@ -87,9 +92,7 @@ class Record:
         self.endings.forget(is_child=True)
 
     def save(self) -> None:
-        with contextlib.suppress(
-            FxlabError, OSError
-        ):  # a full disk must not fail the run; finish() reports it
+        with contextlib.suppress(FxlabError, OSError):  # a full disk must not fail the run; finish() says so
             if self.is_child:
                 self.endings.mark_sigterm_in(_sigterm_marker(self.path))
             self._write(finished=False)
@@ -108,6 +111,10 @@ class Record:
             result = {"pid": os.getpid(), "torch": self.environment.get("torch"), **self.seen()}
             children = self._settle_children() if finished and not self.is_child else {}
             result["dead_children"] = list(self.endings.dead_children.values())
+            if not self.is_child and (too_old := Path(f"{self.first}.{self.plan.run}")).exists():
+                result["unreached"] += too_old.read_text().splitlines()  # see boot/sitecustomize.py
+                if finished:
+                    too_old.unlink()
             outcomes = [self._outcome(result, finished)]
             if not finished:
                 result["if_stopped"] = dict(
@@ -144,7 +151,7 @@ class Record:
         if not finished:
             return "killed", "the record ends here: the script was killed, or is still running"
         if self.endings.status and self.endings.status not in STOPPED:
-            return "crash", f"the script exited with {self.endings.status!r}"
+            return "crash", f"the script exited with {cut(repr(self.endings.status), 2000)}"
         if seen["dead_children"]:
             return "killed", seen["dead_children"][0]
         if seen["failures"] or seen["over_recompile_limit"]:

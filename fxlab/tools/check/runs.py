@@ -12,7 +12,7 @@ import signal
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from ...experiment.harness import usage
 from ...experiment.harness.jobs import Job, wait_until
 from ...experiment.harness.runner import Runner, runner_for
 from ...results import Result, Results, load
+from ...results.outcomes import summary
 from ...results.privacy import scrub, without_escape_codes
 from ..triage import triage
 from . import record, verdicts, wording
@@ -40,10 +41,20 @@ def check(
     seconds: float | None = None,
     folder: Path | None = None,
     guarded_only: bool = False,
+    as_is: bool = False,
     own_rng: bool = False,
+    patches: Sequence[str] = (),
     tell: Callable[[str], None] | None = None,
 ) -> Results:
-    """Run the job that `words` start, in `folder`. `tell` hears of progress, and where output is kept."""
+    """Run the job that `words` start, in `folder`, and judge it.
+
+    `patches` are the --only and --skip flags for the guarded run. `tell` hears of progress, and where output
+    is kept. The other arguments are the command's options.
+    """
+    if as_is and (guarded_only or own_rng or patches):
+        raise FxlabError(
+            "--as-is adds no guard, so it rules out --guarded-only, --own-rng, --only and --skip"
+        )
     if seconds is not None and not 0 < seconds < math.inf:
         raise FxlabError(f"seconds must be a number above 0, not {seconds}")
     runner, job = runner_for(python=python), ["-m"] * is_module + words
@@ -51,12 +62,14 @@ def check(
     if not is_module:
         in_folder = os.path.join(folder or "", words[0])
         command_line([in_folder if os.path.exists(in_folder) else words[0]], runner.python, search)
-    flags = {"plain": ["--no-guard"], "guarded": ["--own-rng"] * own_rng}
-    if guarded_only:
-        del flags["plain"]
+    flags = {}
+    if not guarded_only:
+        flags["as-is"] = ["--no-guard"]
+    if not as_is:
+        flags["guarded"] = ["--own-rng", *patches] if own_rng else [*patches]
     keep_output, tell = tell is not None, tell or (lambda _: None)
-    how = "once, guarded." if guarded_only else "twice, plain and guarded. Whatever it does, it does twice."
-    tell(f"this runs `{shlex.join(job)}` {how}")
+    how = "twice, as it is and guarded. Whatever it does, it does twice" if len(flags) == 2 else "once"
+    tell(f"this runs `{shlex.join(job)}` {how}.")
     environment, start = runner.environment, time.perf_counter()
     with tempfile.TemporaryDirectory(prefix="fxlab-check-") as scratch:
         runs = {}
@@ -64,8 +77,9 @@ def check(
             tell(f"the {name} run has begun")
             path = Path(scratch, f"{name}.json")
             command = ["exec", "--record", str(path), *options, *(job if is_module else ["--", *job])]
-            runs[name] = _run(runner, command, path, folder, search, seconds, tell)
-        runs["guarded"]["own_rng"] = own_rng
+            run = _run(runner, command, path, folder, search, seconds, tell)
+            is_plain = name == "as-is" and not as_is and not run["guards"]
+            runs["plain" if is_plain else name] = {**run, "own_rng": own_rng and name == "guarded"}
         about = {"job": shlex.join(job), "torch": environment["torch"], **verdicts.judge(runs)}
         if keep_output and (about["findings"] or about["errors"] or about["verdict"] == "fails-anyway"):
             kept = tempfile.mkdtemp(prefix="fxlab-output-")
@@ -76,9 +90,14 @@ def check(
 
 
 def open_record(path: str | os.PathLike[str]) -> Results:
+    """Open the saved check, or the record of `fxlab exec --watch`, at `path`."""
     stored = load(path)
-    children = record.of_children(Path(path), stored.header.get("run", "")).values()
-    result = verdicts.as_check(stored, [child[0] for child in children])
+    try:
+        children = record.of_children(Path(path), stored.header.get("run", "")).values()
+        result = verdicts.as_check(stored, [child[0] for child in children])
+        wording.checked(result)  # reads every part that a page or a notebook will
+    except (AttributeError, LookupError, TypeError) as error:
+        raise FxlabError(f"{path} is damaged, and cannot be read as a record: {summary(error)}") from error
     return Results([scrub(dict(result))], environment=stored.environment, header=stored.header, recorded=True)
 
 
@@ -191,7 +210,9 @@ def _failure(run: verdicts.Run, ending: str, status: str, processes: list[Result
     if run["dead_threads"]:
         return errors[-1] if errors else "a thread died"
     if not ending and status != "0":
-        last_line = [line for line in run["printed"].splitlines() if not line.startswith("fxlab watch:")][-1:]
+        last_line = [
+            line for line in run["printed"].splitlines() if not line.startswith(("fxlab watch:", "fxlab:"))
+        ][-1:]
         how = (
             f"died on {signal.Signals(-int(status)).name}"
             if status[:1] == "-"

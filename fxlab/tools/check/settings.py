@@ -77,10 +77,20 @@ class _Setting:
 
 def _is_write_back() -> bool:
     """Dynamo calls the setter, or its wrapper in torch."""
-    callers = itertools.islice(traceback.walk_stack(sys._getframe(2)), 4)
+    callers = itertools.islice(traceback.walk_stack(sys._getframe(2)), 6)
     return any(frame.f_code.co_qualname == "preserve_global_state.<locals>._fn" for frame, _ in callers)
 
 
 def listen(watcher: Watcher, holds: Holds | None) -> None:
     for setter, (name, getter) in SETTINGS.items():
         hooks.wrap(torch._C, setter, _Setting(name, getattr(torch._C, getter), watcher, holds).write)
+    precision = _Setting("the matmul precision", _matmul_precision, watcher, holds)
+    for setter in ("_set_float32_matmul_precision", "_set_cublas_allow_tf32", "_set_fp32_precision_setter"):
+        hooks.wrap(torch._C, setter, precision.write)
+
+
+def _matmul_precision() -> str:
+    """Torch's own getter raises once the old and the new way of setting it have been mixed."""
+    if torch._C._get_fp32_precision_getter("mkldnn", "matmul") == "bf16":
+        return "medium"
+    return "high" if torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32" else "highest"

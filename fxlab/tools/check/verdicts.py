@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 from ...errors import FxlabError
 from ...results import Result, Results
-from .explanations import ADD_OWN_RNG, ADD_THE_GUARD, EXPLANATIONS
+from .advice import advise
+from .explanations import HOW_IT_IS_LOST
+from .record import COUNTS
 
 Run = dict[str, Any]
-EXIT_STATUS = {"needs-guard": 1, "still-at-risk": 1, "nothing-found": 0, "no-overlap": 3, "fails-anyway": 3}
-NEED_MORE = ("seed-clash", "checkpoint-mismatch", "setting-left", "eager", "reset")  # than the guard alone
+EXIT_STATUS = {
+    **dict.fromkeys(["needs-guard", "still-at-risk", "at-risk"], 1),
+    **{"nothing-found": 0, "no-overlap": 3, "fails-anyway": 3},
+}
 ANSWERS = {
     "needs-guard": "Yes, and fxlab's guard fixes it.",
     "still-at-risk": "Yes.",
+    "at-risk": "Yes.",
     "nothing-found": "No risk was found.",
     "no-overlap": "The check could not tell.",
     "fails-anyway": "The check could not tell.",
@@ -34,10 +40,14 @@ def summarise(processes: list[Result]) -> Run:
         if "spans" not in process
         for function in process.over_recompile_limit
     ]
+    guards = [process["installed_guard"] for process in processes if process.get("installed_guard")]
+    # A launcher that compiles nothing needs no guard.
+    workers = [p for p in processes if p.get("spans")] or [p for p in processes if p.torch]
     return {
-        **{key: sum(p.get(key, 0) for p in processes) for key in ("spans", "overlaps", "dead_threads")},
+        **{key: sum(p.get(key, 0) for p in processes) for key in COUNTS},
         "processes": sum(bool(process.torch) for process in processes),
-        "guarded": any(p.torch for p in processes) and all(p.remedy == "guard" for p in processes if p.torch),
+        "guards": [guard for number, guard in enumerate(guards) if guard not in guards[:number]],
+        "guarded": {p.remedy for p in workers} == {"guard"} and not any(guard["missing"] for guard in guards),
         "unreached": [command for process in processes for command in process.get("unreached", [])],
         "unattached": sorted({name for process in processes for name in process.get("unattached", [])}),
         "failures": [named({"kind": "error", **f}, p) for p in processes for f in p.failures] + limits,
@@ -47,61 +57,70 @@ def summarise(processes: list[Result]) -> Run:
 
 
 def judge(runs: dict[str, Run]) -> dict[str, Any]:
-    """`runs` has the guarded run, and usually the plain one."""
-    guarded = runs["guarded"]
-    first = runs.get("plain", guarded)
-    found = {name: _findings(name, run, guarded if name == "plain" else first) for name, run in runs.items()}
+    """`runs` has the plain or the as-is run, then the guarded one; or only one of them."""
+    first, last = next(iter(runs.values())), list(runs.values())[-1]
+    found = {name: _findings(name, run, last if run is first else first) for name, run in runs.items()}
     findings = [each for name in runs for each in _distinct(name, found[name])]
     others = {name: [f for f in run["failures"] if f not in found[name]] for name, run in runs.items()}
     errors = [{**each, "is_unexplained": True} for name in runs for each in _distinct(name, others[name])]
-    verdict, detail, advice = _verdict(findings, first, guarded)
+    verdict, detail, advice = _verdict(findings, runs)
     if errors and verdict != "fails-anyway":
         detail += " Errors that no known thread bug explains also ended some of its threads or tasks."
+    if not last["processes"]:
+        detail = f"None of the job's Pythons was checked, or had the guard. {detail}"
+        advice = list(dict.fromkeys([HOW_IT_IS_LOST, *advice]))
     return {"verdict": verdict, "detail": detail, "advice": advice, "findings": findings, "errors": errors}
 
 
-def _verdict(findings: list[dict[str, Any]], first: Run, guarded: Run) -> tuple[str, str, list[str]]:
-    kinds = {name: [f["kind"] for f in findings if f["run"] == name] for name in ("plain", "guarded")}
-    cured = [kind for kind in kinds["plain"] if kind not in kinds["guarded"]]
-    needs_own_rng = guarded.get("own_rng") and any(EXPLANATIONS[k].way_round == ADD_OWN_RNG for k in cured)
-    cure = [ADD_OWN_RNG if needs_own_rng else ADD_THE_GUARD] * bool(cured)
-    if kinds["guarded"]:
-        advice = list(dict.fromkeys([*(EXPLANATIONS[kind].way_round for kind in kinds["guarded"]), *cure]))
-        return "still-at-risk", "Something goes wrong even with fxlab's guard installed.", advice
-    if failure := guarded["failure"] or (not findings and first["failure"]):
+def _verdict(findings: list[dict[str, Any]], runs: dict[str, Run]) -> tuple[str, str, list[str]]:
+    first, (last_name, last) = next(iter(runs.values())), list(runs.items())[-1]
+    if any(finding["run"] == last_name for finding in findings):
+        if last_name == "as-is":
+            return "at-risk", "Something goes wrong in the job as it is.", advise(findings, runs)
+        return (
+            "still-at-risk",
+            "Something goes wrong even with fxlab's guard installed.",
+            advise(findings, runs),
+        )
+    if failure := last["failure"] or (not findings and first["failure"]):
         advice = ["Fix that, and check again. If it fails only with threads, try processes, or one lock."]
         return "fails-anyway", f"The job fails, and no known thread bug explains it: {failure}", advice
-    unseen = [
-        f"it started a Python that fxlab could not reach: {c}"
-        for c in first["unreached"] + guarded["unreached"]
+    unreached = [f"it started a Python that fxlab could not reach: {c}" for c in last["unreached"]]
+    unattached = [
+        f"a detector could not attach to {name}" for name in first["unattached"] + last["unattached"]
     ]
-    unseen += [
-        f"a detector could not attach to {name}" for name in first["unattached"] + guarded["unattached"]
-    ]
+    unseen = "; ".join(dict.fromkeys(unreached + unattached))
     if findings:
-        if first["guarded"] and not needs_own_rng:
-            cure = ["The job has the guard by its end. Install it sooner: before any thread starts."]
-        detail = "A thread bug showed without fxlab's guard, and was not seen with it."
-        return "needs-guard", detail + "".join(f" But {gap}." for gap in unseen[:1]), cure
+        detail = "A thread bug showed in the first run, and was not seen with fxlab's guard."
+        return "needs-guard", detail + (f" But {unseen}." if unseen else ""), advise(findings, runs)
     if unseen:
-        advice = ["Start each Python with the job's environment, and without -E, -I or -S."] * (
-            "reach" in unseen[0]
-        )
-        advice = advice or ["This torch, or a library that patches it, differs from those that fxlab knows."]
+        strange = "This torch, or a library that patches it, differs from those that fxlab knows."
+        advice = [HOW_IT_IS_LOST if unreached else strange]
+        return "no-overlap", f"The check did not see all of the job: {unseen}.", advice
+    return _without_findings(first)
+
+
+def _without_findings(run: Run) -> tuple[str, str, list[str]]:
+    again = ["This covers only the code and inputs that ran. Check again when they, or torch, change."]
+    no_clash = "No seed or restore of a random generator clashed with another thread."
+    if not run["processes"]:
+        return "no-overlap", "So this proves nothing.", []
+    if not (run["spans"] or run["compile_calls"] or run["stopped"]):
+        if run["threads"]:
+            return "nothing-found", f"The job compiled nothing. {no_clash}", again
         return (
             "no-overlap",
-            f"The check did not see all of the job: {'; '.join(dict.fromkeys(unseen))}.",
-            advice,
+            "The job compiled nothing and started no thread, so there was nothing to check.",
+            again,
         )
-    share = f"{first['overlaps']} of the job's {first['spans']}"
-    overlaps = f"Another thread used torch during {share} compiles and traces"
-    if first["overlaps"]:
-        advice = ["This covers only the code and inputs that ran. Check again when they, or torch, change."]
-        return "nothing-found", f"{overlaps}, and no known thread bug showed.", advice
-    advice = [
-        "Check a run in which a new input shape arrives while other threads work. A server needs traffic."
-    ]
-    return "no-overlap", f"{overlaps}, so this proves nothing.", advice
+    overlaps = (
+        f"Another thread used torch during {run['overlaps']} of the job's {run['spans']} compiles and traces"
+    )
+    seeds = f" {no_clash}" if run["generator_writes"] else ""
+    if run["overlaps"]:
+        return "nothing-found", f"{overlaps}, and no known thread bug showed.{seeds}", again
+    advice = "Check a run in which a new input is compiled while other threads work. A server needs traffic."
+    return "no-overlap", f"{overlaps}, so this proves nothing about those.{seeds}", [advice]
 
 
 def _findings(name: str, run: Run, other: Run) -> list[dict[str, Any]]:
@@ -111,7 +130,7 @@ def _findings(name: str, run: Run, other: Run) -> list[dict[str, Any]]:
         failure
         for failure in run["failures"]
         if failure["kind"] != "error"
-        or (name == "plain" and failure["culprit"] and failure["what"].partition(":")[0] not in shared)
+        or (name != "guarded" and failure["culprit"] and failure["what"].partition(":")[0] not in shared)
     ]
     threaded = run["overlaps"] or any(not e["thread"].startswith("MainThread") for e in run["timeline"])
     if not found and run["failure"] and not other["failure"] and run["spans"] and threaded:
@@ -123,7 +142,9 @@ def _distinct(name: str, failures: list[dict[str, Any]]) -> list[dict[str, Any]]
     distinct: dict[object, dict[str, Any]] = {}
     for failure in failures:
         key = failure["what"], failure.get("line")
-        distinct.setdefault(key, {"run": name, **failure, "times": 0})["times"] += 1
+        entry = distinct.setdefault(key, {"run": name, **failure, "times": 0, "times_by_thread": Counter()})
+        entry["times"] += failure.get("times", 1)
+        entry["times_by_thread"][failure["thread"]] += failure.get("times", 1)
     return list(distinct.values())
 
 
@@ -133,12 +154,11 @@ def as_check(stored: Results, children: list[Result]) -> Result:
         raise FxlabError(f"this holds {stored.header.get('kind')!r} results, not a check or a watch record")
     if stored.header["kind"] == "check":
         return stored[0]
-    run, name = summarise([stored[0], *children]), "guarded" if stored[0].remedy == "guard" else "plain"
-    findings = [{"run": name, **failure, "times": 1} for failure in run["failures"]]
-    kinds = dict.fromkeys(finding["kind"] for finding in findings)
-    advice = [ADD_THE_GUARD] * bool(findings and name == "plain")
-    advice += list(dict.fromkeys(EXPLANATIONS[kind].way_round for kind in kinds if kind in NEED_MORE))
-    advice += ["A watch leaves overlaps to luck. For a verdict, run `fxlab check` on the job."]
+    run = summarise([stored[0], *children])
+    name = "guarded" if run["guarded"] else "as-is" if run["guards"] else "plain"
+    findings = _distinct(name, run["failures"])
+    advice = advise(findings, {name: run})
+    advice.append("A watch leaves overlaps to luck. For a verdict, run `fxlab check` on the job.")
     about = {"job": stored.command, "torch": stored[0].torch, "detail": stored[0].detail}
     return Result(
         about, verdict=f"watched: {stored[0].outcome}", advice=advice, findings=findings, runs={name: run}

@@ -18,14 +18,15 @@ from types import FrameType
 from typing import Any
 
 from ...guard.waits import in_forked_child
-from ...results.outcomes import summary
+from ...results.outcomes import cut, summary
 from ...results.stacks import stack_of, top_frame
 from ...results.timeline import Timeline, fx_flag
 from ..triage import signatures
 from . import wording
 from .endings import uncaught_error
+from .installed_guard import installed_guard
 from .plan import BOOT, PLAN_VARIABLE, Plan
-from .record import Record
+from .record import COUNTS, Record
 
 MAX_EVENTS = 5000
 MAX_FAILURES = 100  # of each kind
@@ -117,7 +118,10 @@ class Watcher:
             _submitted_at(),
         )
         mine.append(span)
-        self.note(span.what, "begin", flag=kind == "trace" or fx_flag())
+        # Inductor traces dozens of patterns of its own in its first compile, which would fill the timeline.
+        is_shown = not any(frame.filename.endswith("pattern_matcher.py") for frame in stack)
+        if is_shown:
+            self.note(span.what, "begin", flag=kind == "trace" or fx_flag())
         self.save(now=len(mine) == 1 and kind == "compile")
         try:
             yield
@@ -125,7 +129,8 @@ class Watcher:
             self.passing(error)
             raise
         finally:
-            self.note(span.what, "end")
+            if is_shown:
+                self.note(span.what, "end")
             span.ended = self.timeline.now()
             self._last_ended[kind] = span
             mine.pop()
@@ -175,7 +180,9 @@ class Watcher:
             vars(error)[HEARD] = True
             stack += traceback.extract_tb(error.__traceback__)
         span = None if holder is None else self._holder(holder)
-        failure = {
+        # A known race's error shows that the span was open when it was raised. Any other may have come later.
+        has_ended = bool(span and span.ended and not holder)
+        failure: dict[str, Any] = {
             "kind": kind,
             "thread": self.name_of(threading.current_thread()),
             "what": what,
@@ -183,27 +190,31 @@ class Watcher:
             "submitted_at": _submitted_at(),
             "raised": error is not None,
             "culprit": span and self.name_of(span.thread),
-            "culprit_line": span and span.line,
-            "culprit_submitted_at": span and span.submitted_at,
+            "culprit_had_finished": has_ended,
+            "culprit_line": span.line if span and not has_ended else None,
+            "culprit_submitted_at": span.submitted_at if span and not has_ended else None,
             "culprit_was_in": span and span.what + span.within,
             "culprit_stack": span and "".join(span.stack.format()[::-1]),
             "certain": bool(span and holder),
             **more,
         }
         alike = [earlier for earlier in self.failures if earlier["kind"] == kind]
-        if error is None and any((f["what"], f["line"]) == (what, failure["line"]) for f in alike):
+        same = [f for f in alike if all(f[key] == failure[key] for key in ("what", "line", "thread"))]
+        if same and error is None:
             return
         self.note(what, "error", ends_thread=False)  # its spans end by themselves
-        if len(alike) < MAX_FAILURES:
-            text = (
-                {"traceback": "".join(traceback.format_exception(error)), "error": summary(error)}
-                if error
-                else {}
-            )
-            self.failures.append({**failure, **text})
+        if len(alike) >= MAX_FAILURES and same:
+            same[-1]["times"] = same[-1].get("times", 1) + 1
+        # Past the limit, a thread's first failure is still kept, so that each thread can be counted.
+        elif len(alike) < MAX_FAILURES * (1 if failure["thread"] in {f["thread"] for f in alike} else 2):
+            if error:
+                failure.update(
+                    traceback=cut("".join(traceback.format_exception(error))), error=summary(error)
+                )
+            self.failures.append(failure)
             wording.say(wording.failure(failure, span.stack[::-1] if span else [], [*self.timeline.events]))
             if len(alike) + 1 == MAX_FAILURES:
-                wording.say(f"{MAX_FAILURES} like this so far; later ones go on the timeline only")
+                wording.say(f"{MAX_FAILURES} like this so far; later ones are only counted")
             self.save()
 
     def _holder(self, kind: str) -> Span | None:
@@ -221,15 +232,20 @@ class Watcher:
 
     def _seen(self) -> dict[str, Any]:
         failures = [dict(failure) for failure in self.failures]
+        guard = installed_guard()
+        unattached = list(getattr(sys.modules.get(f"{__package__}.hooks"), "unattached", ()))
+        if guard.get("is_old"):
+            unattached.append(f"what {guard['package']} patches, since that is a copy of an older guard")
         return {
-            "remedy": "guard" if is_guarded() else "none",
+            "remedy": "guard" if guard else "none",
+            "installed_guard": guard,
             "seconds": self.timeline.now(),
-            **{name: self.counts[name] for name in ("spans", "overlaps", "dead_threads")},
+            **{name: self.counts[name] for name in COUNTS},
             "tracebacks": {f["thread"]: f.pop("traceback") for f in failures if "traceback" in f},
             "failures": failures,
             "over_recompile_limit": list(self.over_limit),
             "unreached": list(self.unreached),
-            "unattached": list(getattr(sys.modules.get(f"{__package__}.hooks"), "unattached", ())),
+            "unattached": unattached,
             "timeline": list(self.timeline.events),
         }
 
@@ -248,12 +264,6 @@ class Watcher:
             start(child, command, *options)
 
         subprocess.Popen._execute_child = start_child  # type: ignore[attr-defined]
-
-
-def is_guarded() -> bool:
-    """Whoever installed the guard, and from whichever copy of its folder."""
-    lock = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
-    return type(lock).__name__ == "TurnLock"
 
 
 def other_threads(working: bool = False) -> list[threading.Thread]:

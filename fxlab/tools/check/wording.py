@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import linecache
 import os
@@ -11,12 +12,15 @@ from collections.abc import Iterator, Sequence
 from traceback import FrameSummary
 from typing import Any
 
-from .explanations import EXPLANATIONS, GET_FXLAB, METHOD, Explanation
+from ...paths import PACKAGE
+from .explanations import EXPLANATIONS, METHOD, Explanation
 
 EVENTS_SHOWN = 16
 TORCH = f"{os.sep}torch{os.sep}"
 NO_TORCH = "torch was never imported here, so nothing was guarded or watched"
-LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib/python3\.\d+/|/fxlab/(tools|guard|cli|__main__)")
+LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib/python3\.\d+/")
+# By name, because the package is also reached through links.
+OURS = tuple(f"/fxlab/{path.name}" for path in PACKAGE.iterdir() if path.name != "data")
 
 
 def say(text: str) -> None:
@@ -26,14 +30,20 @@ def say(text: str) -> None:
 
 def users_line(stack: Sequence[FrameSummary]) -> str | None:
     """The innermost line outside libraries; or else, outside torch and Python's own."""
+    stack = [frame for frame in stack if not _is_fxlabs(frame.filename)]
     own = [frame for frame in stack if not LIBRARY.search(frame.filename)]
-    installed = [
-        f for f in stack if "-packages/" in f.filename and not re.search("/(torch|fxlab)/", f.filename)
-    ]
+    installed = [frame for frame in stack if "-packages/" in frame.filename and TORCH not in frame.filename]
     for frame in (own or installed)[-1:]:
+        folder, name = os.path.split(frame.filename)
         code = linecache.getline(frame.filename, frame.lineno or 0).strip()
-        return f"{frame.filename.removeprefix(os.getcwd() + os.sep)}:{frame.lineno}: {code}"
+        return f"{name if folder == os.getcwd() else frame.filename}:{frame.lineno}: {code}"
     return None
+
+
+@functools.cache
+def _is_fxlabs(path: str) -> bool:
+    is_in_a_copy_of_the_guard = os.path.exists(os.path.join(os.path.dirname(path), "turn_lock.py"))
+    return is_in_a_copy_of_the_guard or any(part in path for part in OURS)
 
 
 def dumped_stacks(text: str) -> Iterator[list[FrameSummary]]:
@@ -51,6 +61,8 @@ def headline(failure: dict[str, Any], alone: bool = False) -> str:
         return f"{happened}."
     if culprit is None:
         return f"{happened}. No other thread was compiling or tracing at the time."
+    if failure.get("culprit_had_finished"):
+        return f"{happened}. Just before, {culprit} had finished: {activity}."
     return f"{happened}. At that moment {culprit} was in: {activity}."
 
 
@@ -75,11 +87,13 @@ def failure(found: dict[str, Any], stack: Sequence[FrameSummary], events: list[d
 
 def finding(found: dict[str, Any]) -> tuple[str, list[str]]:
     """What happened, and where each thread was."""
-    times = f" ({found['times']} times)" * (found["times"] > 1)
+    threads = ", ".join(f"{count} on {name}" for name, count in found.get("times_by_thread", {}).items())
+    times = f" ({found['times']} times: {threads})".replace(": )", ")") if found["times"] > 1 else ""
     places = []
     for name, prefix in (("thread", ""), ("culprit", "culprit_"), ("other", "other_")):
         line, submitted = found.get(f"{prefix}line"), found.get(f"{prefix}submitted_at")
-        places += [f"{found[name]} was at {line}"] if line and line != submitted else []
+        verb = found.get(f"{prefix}line_is", "was")
+        places += [f"{found[name]} {verb} at {line}"] if line and line != submitted else []
         places += [f"{found[name]} was running a task submitted at {submitted}"] if submitted else []
     return headline(found, alone=found.get("is_unexplained", False)) + times, places
 
@@ -91,12 +105,21 @@ def by_kind(result: dict[str, Any]) -> Iterator[tuple[Explanation, list[dict[str
         yield EXPLANATIONS[kind], [found for found in everything if found["kind"] == kind]
 
 
-def steps(result: dict[str, Any]) -> list[str]:
-    return [GET_FXLAB] * any("fxlab.guard" in step for step in result["advice"]) + result["advice"]
+def own_guard(result: dict[str, Any]) -> str:
+    """Which guard the job installed for itself, if a run could tell."""
+    if "as-is" not in result["runs"]:
+        return ""
+    sentences = [
+        f"The job installed `{guard['package']}`. Options: {', '.join(guard['options']) or 'none'}. "
+        f"Patches applied: {', '.join(guard['patches']) or 'none'}. "
+        f"Patches missing: {', '.join(guard['missing']) or 'none'}."
+        for guard in result["runs"]["as-is"]["guards"]
+    ]
+    return " ".join(sentences) or "The job installed no guard."
 
 
 def checked(result: dict[str, Any]) -> str:
-    lines = [f"{result['verdict']}: {result['detail']}"]
+    lines = [f"{result['verdict']}: {result['detail']}", *filter(None, [own_guard(result)])]
     for explanation, found_together in by_kind(result):
         lines += ["", f"{explanation.title}. {explanation.cost}"]
         for found in found_together:
@@ -105,7 +128,7 @@ def checked(result: dict[str, Any]) -> str:
     for name, run in result["runs"].items():
         if stacks := run["tracebacks"].get("every thread"):
             lines += ["", f"Every thread's stack, in the {name} run:", stacks]
-    for name, run in [pair for pair in result["runs"].items() if pair[1]["failure"]][-1:]:
+    for name, run in [pair for pair in result["runs"].items() if pair[1].get("failure")][-1:]:
         output = [line for line in run["printed"].splitlines() if not line.startswith("fxlab watch:")]
         lines += ["", f"The {name} run failed. The end of its output:", *output[-15:]]
-    return "\n".join([*lines, "", *(f"Next: {step}" for step in steps(result)), "", METHOD])
+    return "\n".join([*lines, "", *(f"Next: {step}" for step in result["advice"]), "", METHOD])

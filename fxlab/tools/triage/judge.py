@@ -1,11 +1,12 @@
 """Give each traceback of a tangle its verdict."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from . import signatures as known
-from .assembly import Frame, Traceback
+from .assembly import MAX_QUOTED_CHARACTERS, Frame, Quote, Traceback
 from .lines import TORN_TYPE
 from .signatures import Signature, Verdict, signature_of
 
@@ -168,6 +169,29 @@ class Judge:
         self.cut_line = 0  # The log's last line, if it has no line end.
         self.release: int | None = None
         self._broken_at: int | None = None
+        self._causes: deque[tuple[Signature, Quote]] = deque(maxlen=100)
+
+    def note_stated_cause(self, number: int, line: str) -> None:
+        """Remember a `line` that gives the real cause of a later error."""
+        for signature, pattern in known.STATED_CAUSES.items():
+            if "- " in line and (cause := pattern.search(line[-2000:])):
+                self._causes.append((signature, Quote(number, cause[0][:MAX_QUOTED_CHARACTERS])))
+
+    def _with_stated_cause(self, listed: _Ruling, signature: Signature | None, line: int) -> _Ruling:
+        causes = [quote for of, quote in self._causes if of is signature and quote.line < line]
+        if not causes:
+            return listed
+        frames = (Frame("", "", causes[-1]), *listed.frames)
+        said = f"Line {causes[-1].line} says: {causes[-1].text.removeprefix('- ')}"
+        if signature is known.NO_FRAMES:
+            reason = f"Dynamo had already skipped a function, and raises this on each later call. {said}"
+            if "disabled" in said:
+                return _Ruling("not-a-race", reason, known.SKIPPED_FRAMES.advice, (), frames)
+            # It may have been another function that was skipped.
+            return _Ruling("inconclusive", reason, known.SKIPPED_FRAMES.advice, listed.hazards, frames)
+        reason = f"A function was compiled again, so the recompute probably picked another graph. {said}"
+        advice = "Keep what that guard tests the same in the forward and the backward pass. " + listed.advice
+        return replace(listed, reason=reason, advice=advice, frames=frames)
 
     def findings(self, tracebacks: list[Traceback]) -> Iterator[Finding]:
         tangle = _Tangle(tracebacks)
@@ -254,7 +278,7 @@ class Judge:
         if signature is known.PATCH_REENTERED:
             return _rule_patch(listed, stack, whole=not tangle.lost_a_start and _is_whole(chain))
         if signature not in (known.FX_CHECK, known.FOREIGN_MODULE):
-            return listed
+            return self._with_stated_cause(listed, signature, listed.frames[0].quote.line)
         tracing = tangle.tracing.get(chain[0])
         if tracing is None:
             reason = (

@@ -93,6 +93,7 @@ def _findings(file: str, result: Triage) -> Iterator[Finding]:
             yield hangs.findings.pop(0)
 
     for number, line in hangs.passing(reports.as_python(cleaned())):
+        judge.note_stated_cause(number, line)
         assembler.feed(number, line)
         if assembler.ready or hangs.findings:
             yield from finished()

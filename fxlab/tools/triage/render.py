@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from ...results import spreadsheet_safe
+from ...results.showing import with_code
 from .judge import Finding
 
 _CAVEAT = "Silent races leave no traceback, so a log cannot rule one out."
@@ -64,11 +65,12 @@ class Triage:
     def _repr_html_(self) -> str:
         parts = []
         for group in self._groups():
-            rows = "".join(
-                f'<tr><th style="{_CELL};white-space:nowrap">{label}</th>'
-                f'<td style="{_CELL}">{"<br>".join(map(_escaped, values))}</td></tr>'
-                for label, values in _details(group)
-            )
+            rows = ""
+            for label, values in _details(group):
+                as_html = with_code if label in ("why", "next") else html.escape  # the rest is the log's text
+                text = "<br>".join(as_html(printable(value)) for value in values)
+                rows += f'<tr><th style="{_CELL};white-space:nowrap">{label}</th>'
+                rows += f'<td style="{_CELL}">{text}</td></tr>'
             place = _escaped(f"{group[0].file}:{group[0].line}")
             parts.append(f"<p><b>{_headline(group)}</b> <code>{place}</code></p><table>{rows}</table>")
         parts += [f"<p>{_escaped(line)}</p>" for line in self._summary()]

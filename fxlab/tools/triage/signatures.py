@@ -87,6 +87,44 @@ LIMIT_WITH_SHARED_CONFIG = replace(
     reason="The recompile limit was hit. It is too low, or threads used it up by compiling the same graph.",
     advice=RECOMPILE_LIMIT.advice.partition("`initializer`. ")[2],
 )
+NO_FRAMES = Signature(
+    r"fullgraph=True found no compiled frames\. Compilation was not attempted",
+    "/_dynamo/eval_frame.py",
+    ("compile_wrapper",),
+    "thread-bug",
+    ("fullgraph-count",),
+    "Torch 2.12 to 2.14 count compiled frames for the whole process, and another thread's call reset "
+    "the count. (A function that dynamo was told to skip gives this message on every call.)",
+    GUARD,
+    fixed_in=15,
+)
+SKIPPED_FRAMES = Signature(
+    r"fullgraph=True found no compiled frames\. Skipped frames",
+    "/_dynamo/eval_frame.py",
+    ("compile_wrapper",),
+    "not-a-race",
+    (),
+    "Dynamo skipped this function, and says why under the message. Later calls raise without the reason.",
+    "Remove that cause, such as TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE, or drop `fullgraph=True`.",
+)
+RECOMPUTE_DIFFERS = Signature(
+    r"Recomputed values for the following tensors have different metadata"
+    r"|A different number of tensors was saved during the original forward"
+    r"|trying to save more tensors during recomputation|An error happened while unpacking tensors",
+    "/utils/checkpoint.py",
+    (),
+    "inconclusive",
+    (),
+    "The recompute may have picked another graph than its forward, such as one that another thread had just "
+    "compiled. A block that does not repeat itself exactly looks the same.",
+    'TORCH_LOGS="recompiles" shows why there is another graph. If it is a new shape, compile checkpointed '
+    "blocks with `dynamic=False`, or with `dynamic=True` from the start.",
+)
+# What a log may say before a failure: why dynamo skipped a function, or why it compiled one again.
+STATED_CAUSES = {
+    NO_FRAMES: re.compile(r"- \S+ \(.*:\d+\): \S.*"),
+    RECOMPUTE_DIFFERS: re.compile(r"- (?:\d+/\d+(?:_\d+)?): \S.*"),
+}
 
 SIGNATURES = (
     FX_CHECK,
@@ -103,17 +141,9 @@ SIGNATURES = (
         "This thread called a compiled function inside `torch.jit.trace`, which threads do not share.",
         TRACE_THE_ORIGINAL,
     ),
-    Signature(
-        r"fullgraph=True found no compiled frames\. Compilation was not attempted",
-        "/_dynamo/eval_frame.py",
-        ("compile_wrapper",),
-        "thread-bug",
-        ("fullgraph-count",),
-        "Torch 2.12 to 2.14 count compiled frames for the whole process, and another thread's call reset "
-        "the count. (A function that dynamo was told to skip gives this message on every call.)",
-        GUARD,
-        fixed_in=15,
-    ),
+    NO_FRAMES,
+    SKIPPED_FRAMES,
+    RECOMPUTE_DIFFERS,
     Signature(
         r"_CURRENT_DESERIALIZER is already set|Need access to current deserializer state",
         "/_export/serde/serialize.py",
@@ -202,14 +232,13 @@ SIGNATURES = (
         "Call `triton.set_allocator` in each thread, such as in a pool's `initializer`.",
     ),
     Signature(
-        r"Recomputed values for the following tensors have different metadata",
+        r"checkpoint: Unpack is being triggered for a tensor that was already",
         "/utils/checkpoint.py",
         (),
-        "inconclusive",
+        "not-a-race",
         (),
-        "The recompute may have picked another graph than its forward, one that another thread had just "
-        "compiled. A block that does not repeat itself exactly looks the same.",
-        "Compile checkpointed blocks with `dynamic=False`, or with `dynamic=True` from the start.",
+        "One backward pass read a checkpointed block's saved tensor twice.",
+        "Read `ctx.saved_tensors` only once in each custom backward.",
     ),
     Signature(
         r"^AssertionError:?$",

@@ -26,6 +26,7 @@ _OPENERS = (
     b"Detected that",
     b"Timeout (",
     b"hit config.",
+    b"__recompiles]",
 )
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",

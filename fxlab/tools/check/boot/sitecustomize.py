@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import json
 import os
 import sys
 
@@ -21,3 +22,10 @@ if sys.version_info >= (3, 11) and "FXLAB_EXEC" in os.environ:
     assert spec and spec.loader
     spec.loader.exec_module(sys.modules.setdefault("fxlab", importlib.util.module_from_spec(spec)))
     importlib.import_module("fxlab.tools.check.arming").join_as_child()
+elif "FXLAB_EXEC" in os.environ and importlib.util.find_spec("torch"):
+    problem = sys.executable + " is older than Python 3.11"
+    sys.stderr.write("fxlab: " + problem + ", so it runs without the guard\n")
+    _, record, run = json.loads(os.environ["FXLAB_EXEC"])[:3]
+    if record:
+        with open(record + "." + run, "a") as unreached:
+            unreached.write(problem + "\n")

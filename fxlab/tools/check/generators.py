@@ -1,0 +1,201 @@
+"""One rule for the random generators that threads share: torch's, Python's and NumPy's.
+
+Seeding, fork_rng, checkpointing and compiles all end in a write to a generator's state. A thread that has
+just saved or written that state is paused. Any change meanwhile, or a second write, is another thread's.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import pickle
+import random
+import sys
+import threading
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...guard.edits import Edits
+from ...guard.generators import no_modes
+from ...guard.import_hook import once_imported
+from ...guard.rewriting import BODY
+from ...results.stacks import cpu_seconds
+from . import hooks
+from .holds import POLL_SECONDS, Holds
+from .watcher import Span, Watcher, other_threads, own_line
+
+# The longest pause, and the most that one line of the job is paused in all, in seconds.
+PAUSES = {"seeded": (3, 9), "saved": (1, 4), "restored": (1, 4)}
+# After only a draw or two, other threads may draw just as much during a checkpoint's recompute, which then
+# comes out right by chance. So the pause after a save lets this many states go by.
+STATES_TO_SEE = 20
+NAMES = {"cpu": "torch's", "cuda": "CUDA's", "python": "Python's", "numpy": "NumPy's"}
+CALLS = (
+    ("cpu", "saved", "torch.random", "get_rng_state"),
+    ("cpu", "seeded", "torch.random", "_manual_seed_impl"),
+    ("cpu", "seeded", "torch.random", "seed"),
+    ("cpu", "restored", "torch.random", "set_rng_state"),
+    ("cuda", "saved", "torch.cuda.random", "get_rng_state"),
+    ("cuda", "seeded", "torch.cuda.random", "manual_seed"),
+    ("cuda", "seeded", "torch.cuda.random", "manual_seed_all"),
+    ("cuda", "restored", "torch.cuda.random", "set_rng_state"),
+)
+GO_BETWEENS = (f"{__package__}.", "torch.random.", "torch.cuda.random.", "random.", "contextlib.")
+COMPILERS = ("torch._dynamo", "torch._inductor", "torch._functorch")
+
+
+def in_use(name: str) -> Any:
+    """The generator of torch's that this thread draws from, or None. The guard may have given it its own."""
+    if name == "cpu":
+        return vars(torch.random).get("_guard_generator", lambda: torch.default_generator)()
+    # This has not run on a GPU.
+    return torch.cuda.default_generators[torch.cuda.current_device()] if torch.cuda.is_initialized() else None
+
+
+def state_of(generator: Any) -> bytes | None:
+    with no_modes():
+        return generator and _as_bytes(generator.get_state())
+
+
+def _as_bytes(state: Any) -> bytes:
+    return ctypes.string_at(state.data_ptr(), state.numel())
+
+
+def _shared_state(name: str) -> object:
+    if name == "python":
+        return super(random.Random, random._inst).getstate()
+    if name == "numpy":
+        return pickle.dumps(sys.modules["numpy.random"].get_state(legacy=False))
+    return state_of(torch.default_generator if name == "cpu" else in_use(name))
+
+
+def _caller() -> str:
+    """The module that asked for the save or the write."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+    return next((name for name in modules if not f"{name}.".startswith(GO_BETWEENS)), "")
+
+
+class _Mine(threading.local):
+    def __init__(self) -> None:
+        # By generator, the other thread that used it: since this one saved it, and during its last compile.
+        self.since_save: dict[str, dict[str, Any]] = {}
+        self.in_compile: dict[str, dict[str, Any]] = {}
+        self.dynamo_is_returning = False
+
+
+class Generators:
+    def __init__(self, watcher: Watcher, holds: Holds | None) -> None:
+        self.watcher, self.mine = watcher, _Mine()
+        self._paused_for: dict[object, float] = defaultdict(float)
+        self._visitors: dict[object, list[threading.Thread]] = {}  # by generator, during a pause
+        if holds:
+            holds.around = self._around_hold
+            self._listen()
+        else:
+            for name, module in (("cpu", "torch.random"), ("cuda", "torch.cuda.random")):
+                restoring = {BODY: f"_watch_restoring({name!r}, new_state)\n..."}
+                hooks.insert(module, "set_rng_state", restoring, _watch_restoring=self._unforced_restore)
+
+    def _listen(self) -> None:
+        for name, verb, module, function in CALLS:
+            after = {BODY: f"try: ...\nfinally: _watch_heard({name!r}, {verb!r})"}
+            hooks.insert(module, function, after, _watch_heard=self.heard)
+        for verb, function in (("seeded", "Random.seed"), ("restored", "Random.setstate")):
+            # The guard may drop a call of Python's setter, so these are heard only if they run to their end.
+            after = {BODY: f"...\nif self is _inst: _watch_heard('python', {verb!r})"}
+            hooks.insert("random", function, after, _watch_heard=self.heard)
+        if torch.__version__ >= "2.12":  # dynamo's C++ restores Python's generator as soon as this returns
+            returning = {BODY: "try: ...\nfinally: _watch_mine.dynamo_is_returning = True"}
+            callback = "torch._dynamo.convert_frame", "CatchErrorsWrapper.__call__"
+            hooks.insert(*callback, returning, _watch_mine=self.mine)
+
+        def write(verb: str, original: Any, *args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
+            self.heard("numpy", verb)
+
+        def listen_to_numpy(module: Any) -> None:
+            hooks.wrap(module, "seed", functools.partial(write, "seeded"))
+            hooks.wrap(module, "set_state", functools.partial(write, "restored"))
+
+        hooks.hidden(write)
+        once_imported(Edits(), "numpy.random", listen_to_numpy)
+
+    def heard(self, name: str, verb: str) -> None:
+        """This thread has just saved, seeded or restored the generator `name`."""
+        caller = _caller()
+        by_dynamo = caller.endswith("convert_frame")
+        if (name, verb) == ("python", "restored") and self.mine.dynamo_is_returning:
+            by_dynamo, self.mine.dynamo_is_returning = True, False
+        is_private = name == "cpu" and in_use(name) is not torch.default_generator
+        if by_dynamo and verb == "restored" and not is_private and name in self.mine.in_compile:
+            what = f"compiled, which rewound another thread's draws from {NAMES[name]} generator"
+            self.watcher.report("draws-rewound", what, **self.mine.in_compile.pop(name))
+        by_the_guard = caller.endswith(".random_state")
+        if by_dynamo or by_the_guard or caller.startswith(COMPILERS) or self.watcher.mine():
+            return
+        self.watcher.counts.update(generator_writes=verb != "saved" and bool(other_threads()))
+        if is_private or _shared_state(name) is None:
+            return
+        if caller == "torch.utils.checkpoint":
+            # It restores the state whether or not its block draws, so checkpoints.py judges the harm.
+            if verb == "saved":
+                self._pause(name, verb)
+        elif verb == "saved":
+            self.mine.since_save[name] = self._pause(name, verb)
+        elif other := self.mine.since_save.pop(name, None) or self._pause(name, verb):
+            kind = "seed-clash" if verb == "seeded" else "draws-rewound"
+            kind = "checkpoint-mismatch" if caller == "torch._prims.rng_prims" else kind
+            what = f"{verb} {NAMES[name]} random generator while another thread was using it"
+            self.watcher.report(kind, what, generator=name, **other)
+
+    def _pause(self, name: str, verb: str) -> dict[str, Any]:
+        """Sleep, and return the other thread that used the generator meanwhile, if one did."""
+        states, visitors = {_shared_state(name)}, list[threading.Thread]()
+        if (name, verb) == ("cpu", "seeded"):  # another thread may have drawn already
+            states.add(state_of(torch.Generator().manual_seed(torch.default_generator.initial_seed())))
+        generator = in_use(name) if name == "cuda" else name
+        if (theirs := self._visitors.setdefault(generator, visitors)) is not visitors:
+            if verb != "saved":
+                theirs.append(threading.current_thread())
+            return {}
+        try:
+            place, (longest, in_all) = (own_line(), name, verb), PAUSES[verb]
+            start, enough = time.monotonic(), STATES_TO_SEE if verb == "saved" else 2
+            end = start + min(longest, in_all - self._paused_for[place])
+            cpu = {thread: cpu_seconds(thread) or 0 for thread in other_threads()}
+            while time.monotonic() < end and len(states) < enough and not visitors:
+                if not other_threads(working=True):
+                    break
+                time.sleep(POLL_SECONDS)
+                states.add(_shared_state(name))
+            self._paused_for[place] += time.monotonic() - start
+        finally:
+            del self._visitors[generator]
+        if len(states) == 1 and not visitors:
+            return {}
+        busiest = sorted(other_threads() or cpu, key=lambda t: cpu.get(t, 0) - (cpu_seconds(t) or 0))
+        return next(map(self.watcher.about_other, visitors + busiest), {})
+
+    def _around_hold(self, span: Span, wait: Callable[[], None]) -> None:
+        """A compile has saved the generators, and is about to be paused."""
+        names = ("cpu", "cuda", "python") if span.what.startswith("compile") else ()
+        before = {name: _shared_state(name) for name in names}
+        wait()
+        used = [name for name in names if _shared_state(name) != before[name]]
+        span.beside.update(used)
+        self.mine.in_compile = dict.fromkeys(used, span.others[0] if span.others else {})
+
+    def _unforced_restore(self, name: str, state: Any) -> None:
+        """With no pause, a compile's own draws cannot be told from another thread's."""
+        is_shared = name == "cuda" or in_use(name) is torch.default_generator
+        if _caller().endswith("convert_frame") and is_shared and other_threads():
+            with no_modes():
+                is_rewind = _as_bytes(state) != _shared_state(name)
+            if is_rewind:
+                what = f"compiled, which rewound {name} draws: another thread's, unless the compile made them"
+                self.watcher.report("draws-rewound", what)
