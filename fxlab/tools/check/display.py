@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from IPython.display import HTML, display
 
 from ... import plots
+from ...errors import FxlabError
 from ...notebook.lab import note
 from ...plots.style import Plot
 from ...results import Result, Results
@@ -16,8 +17,14 @@ from ...results.showing import with_code, without_math
 from .wording import by_kind, finding, own_guard
 
 
+def require_finished(found: Results | None) -> None:
+    if not found:
+        raise FxlabError("there is no check to show: the cell that runs the job has not finished")
+
+
 def verdict(found: Results) -> None:
     """Show the verdict of the check `found`, and what to do about it."""
+    require_finished(found)
     result, name = found[0], html.escape(found[0].verdict)
     display(
         HTML(without_math(f'<p style="font-size:1.25em"><b>{name}</b>: {html.escape(result.detail)}</p>'))
@@ -31,11 +38,13 @@ def verdict(found: Results) -> None:
 
 def findings(found: Results) -> None:
     """Show each finding and each error of the check `found`, with its lines."""
+    require_finished(found)
     display(HTML(without_math(findings_as_html(found[0]) or "<p>The check has no finding to show.</p>")))
 
 
 def timelines(found: Results) -> None:
     """Draw what each thread did, in each run of the check `found`."""
+    require_finished(found)
     display(*timeline_plots(found))
 
 

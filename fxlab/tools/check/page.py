@@ -34,6 +34,7 @@ def require_room(folder: Path) -> None:
 
 def write(results: Results, folder: str | os.PathLike[str]) -> Path:
     """Write check.html and check.json for the check `results` into `folder`, and return the page's path."""
+    display.require_finished(results)
     require_room(folder := Path(folder).expanduser())
     header = scrub({**results.header, "kind": "check"}, True)
     shared = Results(scrub([*results], True), environment=results.environment, header=header, recorded=True)
