@@ -41,13 +41,15 @@ class Variable(dict[int, object]):
         with _writing.held():
             if self.space[self.name] is not self.shown:
                 self.clear()
+            # Readers go to the global while this dict is empty. So a value enters the dict before the
+            # global shows it, and leaves the dict only after the global has stopped showing it.
             if value is self._inherited():
+                others = [theirs for thread, theirs in self.copy().items() if thread != get_ident()]
+                self._show(others[-1] if others else value)
                 self.pop(get_ident(), None)
             else:
                 self[get_ident()] = value
-            if get_ident() not in self:  # the global goes on showing a thread that still has a value
-                value = next(reversed(self.values()), value)
-            self._show(value)
+                self._show(value)
 
     def _show(self, value: object) -> None:
         # Readers take no lock, and compare these two. CPython switches threads only at a call or a loop's

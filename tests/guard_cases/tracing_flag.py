@@ -1,3 +1,5 @@
+import sys
+
 import torch
 import torch._dynamo
 import torch._inductor.compile_fx
@@ -5,7 +7,7 @@ from torch import fx
 
 from fxlab import guard
 
-from .helpers import compiled, parked
+from .helpers import compiled, in_thread, parked
 
 
 def case_the_flags_may_be_written_by_other_libraries():
@@ -30,3 +32,19 @@ def case_the_flags_may_be_written_by_other_libraries():
     with parked(lambda: fx.symbolic_trace(lambda x: x + 1)):
         assert not fx._symbolic_trace.is_fx_tracing()
     assert not fx._symbolic_trace._is_fx_tracing_flag
+
+
+def case_no_other_thread_sees_the_flag_part_way_through_a_write():
+    guard.install()
+    if (flag := getattr(fx._symbolic_trace, "_guard__is_fx_tracing_flag", None)) is None:
+        return  # this torch keeps the flag for each thread
+    seen = []
+
+    def look_from_another_thread(*_):  # at every call and return, which is where CPython can switch
+        seen.append(in_thread(fx._symbolic_trace.is_fx_symbolic_tracing))
+
+    sys.setprofile(look_from_another_thread)
+    flag.value = True
+    flag.value = False
+    sys.setprofile(None)
+    assert len(seen) > 10 and not any(seen), seen
