@@ -30,42 +30,32 @@ def compile_in_background(function, **compile_options):
 
     def call(*args, **kwargs):
         result = if_ready(*args, **kwargs)  # uses any graph that fits, and never compiles
-        autocast = [
-            (on, torch.get_autocast_dtype(on)) for on in ("cpu", "cuda") if torch.is_autocast_enabled(on)
-        ]
+        casting = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+        casts = tuple((device_type, torch.get_autocast_dtype(device_type)) for device_type in casting)
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
-        modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), tuple(autocast), gpu
+        modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), casts, gpu
         shape = (modes, *kwargs, *map(_describe, tree_leaves((args, kwargs))))
-        if shape not in seen and len(seen) < MOST_SHAPES:
-            with _lock, contextlib.suppress(queue.Full):  # a later call tries again
-                if shape not in seen:
-                    jobs.put_nowait((contextvars.copy_context(), modes, compiled, args, kwargs))
-                    seen.add(shape)
+        with _lock, contextlib.suppress(queue.Full):  # a later call tries again
+            if shape not in seen and len(seen) < MOST_SHAPES:
+                jobs.put_nowait((contextvars.copy_context(), modes, compiled, args, kwargs))
+                seen.add(shape)
                 if not any(thread.name == "background compile" for thread in threading.enumerate()):
-                    worker = threading.Thread(target=_work, name="background compile", daemon=True)
-                    worker.start()
-                    atexit.register(_stop, worker)
+                    threading.Thread(target=_work, name="background compile", daemon=True).start()
         return result
 
     return call
 
 
-def _describe(value):
-    if isinstance(value, torch.Tensor):
-        return (
-            value.shape,
-            value.stride(),
-            value.dtype,
-            value.device,
-            value.requires_grad,
-            value.is_inference(),
-        )
-    return value if isinstance(value, (int, float, str)) else type(value)
+def _describe(x):
+    if isinstance(x, torch.Tensor):
+        return x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_inference()
+    return x if isinstance(x, (int, float, str)) else type(x)
 
 
 def _work():
+    atexit.register(_stop, threading.current_thread())
     while True:
-        context, (inference, grad, autocast, gpu), compiled, args, kwargs = jobs.get()
+        context, (inference, grad, casts, gpu), compiled, args, kwargs = jobs.get()
         with contextlib.ExitStack() as stack:
             stack.callback(jobs.task_done)
             stack.callback(sys.setswitchinterval, sys.getswitchinterval() + 1e-9)  # or it is rounded down
@@ -73,21 +63,13 @@ def _work():
             if not gc.get_freeze_count():  # a full collection would hold the GIL while it scans all of torch
                 gc.freeze()
                 stack.callback(gc.unfreeze)
-            # A graph is used only under the modes and the config that it was compiled with.
-            for mode in (
-                torch.inference_mode(inference),
-                torch.set_grad_enabled(grad),
-                torch.cuda.device(gpu),
-            ):
-                stack.enter_context(mode)
-            for device_type, dtype in autocast:
+            for device_type, dtype in casts:  # a graph is used only in the modes that it was compiled in
                 stack.enter_context(torch.autocast(device_type, dtype))
             try:
-                context.run(compiled, *args, **kwargs)
+                with torch.inference_mode(inference), torch.set_grad_enabled(grad), torch.cuda.device(gpu):
+                    context.run(compiled, *args, **kwargs)
             except Exception as error:
-                warnings.warn(
-                    f"a background compile failed, so that shape stays eager: {error}", stacklevel=1
-                )
+                warnings.warn(f"a background compile failed; that shape stays eager: {error}", stacklevel=1)
         del args, kwargs
 
 
