@@ -18,6 +18,7 @@ OTHER_TORCHES = ("2.13.0", "2.16.0")
 def pytest_configure():
     # A shell starts background jobs with Ctrl-C ignored. Programs that tests interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, lambda *_: None)  # and nohup does the same for this one
 
 
 def pytest_xdist_auto_num_workers():

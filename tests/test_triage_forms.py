@@ -95,6 +95,8 @@ def test_a_cut_log_is_never_judged_wrongly(read, name):
     allowed = {*EXPECTED[name][0], "inconclusive"}
     if name == "dataparallel_triton":  # without the replica's traceback, it is just some TypeError
         allowed.add("unknown")
+    if name == "dynamo_switched_off":  # without its stated cause, the second error is the thread bug's
+        allowed.add("thread-bug")
     line_ends = [i + 1 for i, character in enumerate(text) if character == "\n"]
     for cut in line_ends + [end - 9 for end in line_ends] + rng.choices(range(len(text)), k=40):
         assert set(verdicts(read(text[:cut]))) <= allowed, f"[:{cut}]"

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import os
 import pickle
 import tempfile
-import textwrap
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +20,7 @@ from .studies import STUDIES
 
 STUDY_SECONDS = 900
 CALL = """\
-import sys, cloudpickle
+import pickle, sys, cloudpickle
 from pathlib import Path
 from fxlab.remedies import receive
 folder = {folder!r}
@@ -152,16 +150,15 @@ class Experiments:
     def guarded(self, function: Callable[[], Any], *helpers: Callable[..., Any], **options: Any) -> Any:
         """Call `function` in a new process, after guard.install(**options), and return its result.
 
-        It goes there with whatever it refers to, and what it prints is shown. Only another version of Python
-        needs `helpers`, because that is sent just their source. Example: lab.guarded(train, own_rng=True)
+        It goes there with whatever it refers to, so `helpers` may be left out. What it prints is shown.
+        Another version of Python cannot be sent a lambda or a class. Example: lab.guarded(train)
         """
         with tempfile.TemporaryDirectory(prefix="fxlab-call-") as folder:
             if self.takes_functions:
                 Path(folder, "function").write_bytes(cast(bytes, races.sendable(function, self._runner)))
                 definitions = "function = receive(Path(folder, 'function').read_bytes())"
             else:
-                definitions = "\n".join(textwrap.dedent(inspect.getsource(f)) for f in (*helpers, function))
-                definitions += f"\nfunction = {function.__name__}"
+                definitions = f"{scripts.as_source([function, *helpers])}\nfunction = {function.__name__}"
             text = CALL.format(folder=folder, here=os.getcwd(), definitions=definitions)
             result = self.script(text, "guard", remedy_options=options, timeout=STUDY_SECONDS)
             print(result.get("printed", ""), end="")

@@ -30,7 +30,7 @@ class _Sample(dict[str, Any]):
     def __init__(self, about: dict[str, Any] | None, x: Any, report: Callable[[str], None]) -> None:
         super().__init__(about or {})
         self.report, self.values_seen = report, None
-        self.generators = {name: hash(state_of(in_use(name))) for name in ("cpu", "cuda")}
+        self.generators, self.generators_again = _generators(), dict[str, int]()
         with _plainly():
             is_plain = (
                 type(x) is torch.Tensor and x.layout is torch.strided and not (x.is_nested or x.is_meta)
@@ -43,13 +43,25 @@ class _Sample(dict[str, Any]):
 
     def __ne__(self, again: Any) -> bool:
         first, second = self.values_seen, again.values_seen
-        moved = [name for name, state in self.generators.items() if state != again.generators[name]]
+        now = self.generators_again or again.generators
+        moved = [name for name, state in self.generators.items() if state != now[name]]
         # A weight or a running mean is the same storage both times, and may well have changed.
         if moved and first is not None and second is not None and self.storage() is not again.storage():
             with _plainly():
                 if first.shape == second.shape and (first - second).norm() > TOLERANCE * first.norm():
                     self.report(moved[-1])
         return super().__ne__(again)
+
+
+def _generators() -> dict[str, int]:
+    return {name: hash(state_of(in_use(name))) for name in ("cpu", "cuda")}
+
+
+def _saved_again(frame: Any, number: int) -> None:
+    """Torch describes a recomputed tensor only later, when the generators have been put back."""
+    for sample in frame.x_metadatas[number : number + 1]:
+        if isinstance(sample, _Sample):
+            sample.generators_again = _generators()
 
 
 @contextlib.contextmanager
@@ -94,6 +106,9 @@ def listen(watcher: Watcher, compares_all: bool) -> None:
     module = "torch.utils.checkpoint"
     sampling = {"self.metadata_fn = metadata_fn": "self.metadata_fn = _watch_describing(metadata_fn)"}
     hooks.insert(module, "_CheckpointFrame.__init__", sampling, _watch_describing=describing)
+    counting = "recomp_idx = target_frame.recomp_counter[gid]"
+    again = {counting: "...\n_watch_saved_again(target_frame, recomp_idx)"}
+    hooks.insert(module, "_recomputation_hook.__init__", again, _watch_saved_again=_saved_again)
     first = {"run_function(": "_watch_outputs(ctx, _watch_begin(), ...)"}
     hooks.insert(module, "CheckpointFunction.forward", first, _watch_outputs=outputs_of, _watch_begin=begin)
     hooks.insert(

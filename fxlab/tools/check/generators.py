@@ -45,7 +45,8 @@ CALLS = (
     ("cuda", "seeded", "torch.cuda.random", "manual_seed_all"),
     ("cuda", "restored", "torch.cuda.random", "set_rng_state"),
 )
-GO_BETWEENS = (f"{__package__}.", "torch.random.", "torch.cuda.random.", "random.", "contextlib.")
+WRAPPERS = ("contextlib.", "torch._compile.", "torch._dynamo.eval_frame.")  # dynamo wraps torch.manual_seed
+GO_BETWEENS = (f"{__package__}.", "torch.random.", "torch.cuda.random.", "random.", *WRAPPERS)
 COMPILERS = ("torch._dynamo", "torch._inductor", "torch._functorch")
 
 

@@ -205,8 +205,7 @@ class Watcher:
         self.note(what, "error", ends_thread=False)  # its spans end by themselves
         if len(alike) >= MAX_FAILURES and same:
             same[-1]["times"] = same[-1].get("times", 1) + 1
-        # Past the limit, a thread's first failure is still kept, so that each thread can be counted.
-        elif len(alike) < MAX_FAILURES * (1 if failure["thread"] in {f["thread"] for f in alike} else 2):
+        elif len(alike) < 2 * MAX_FAILURES:  # there is still room for another thread's, or another error
             if error:
                 failure.update(
                     traceback=cut("".join(traceback.format_exception(error))), error=summary(error)

@@ -178,7 +178,7 @@ class Judge:
                 self._causes.append((signature, Quote(number, cause[0][:MAX_QUOTED_CHARACTERS])))
 
     def _with_stated_cause(self, listed: _Ruling, signature: Signature | None, line: int) -> _Ruling:
-        causes = [quote for of, quote in self._causes if of is signature and quote.line < line]
+        causes = [quote for of, quote in self._causes if of is signature and quote.line <= line]
         if not causes:
             return listed
         frames = (Frame("", "", causes[-1]), *listed.frames)
