@@ -31,10 +31,12 @@ def test_every_kernel_compiles_for_an_h100(tmp_path):
     assert shipped == ["kernel.py"]
 
 
-def test_three_fake_gpus_use_up_the_limit(each_torch):
+def test_three_fake_gpus_use_up_the_limit_only_with_static_shapes(each_torch):
     lab = Experiments("quick", "cpu", python=each_torch.python)
     found = [lab.study("fake_gpus", gpus=gpus, lengths=3) for gpus in ([5], [5, 6, 7])]
     assert [(each.outcome, each.compiles) for each in found] == [("ok", 3), ("uncompiled", 8)]
+    by_default = lab.study("fake_gpus", gpus=[5, 6, 7], lengths=12, dynamic="auto", in_step=False)
+    assert (by_default.outcome, by_default.compiles) == ("ok", 4)
 
 
 @pytest.mark.fast
@@ -164,7 +166,7 @@ def test_a_recompute_on_autograds_thread_is_not_blamed_on_threads(script, tmp_pa
 def test_the_same_numbers_experiment_comes_last_and_runs_on_a_cpu():
     assert FOR_GPUS[-1] == "same-numbers"
     found = SLOW["same-numbers"](Experiments("quick", "cpu"))
-    assert [result.outcome for result in found] == ["unavailable", "ok"]
+    assert [result.outcome for result in found] == ["ok", "unavailable", "ok"]
 
 
 @pytest.mark.parametrize(

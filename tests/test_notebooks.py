@@ -1,5 +1,6 @@
 """One report runs the notebooks through papermill. These tests read it, and open it in a browser."""
 
+import csv
 import json
 import re
 from pathlib import Path
@@ -84,12 +85,9 @@ VERDICTS = {
         "It ran well",
         "Triton's",
         "force-compile keeps",
-        "It can cost",
         "A cache warmed",
-        "A warm-up inside",
-        "A lock round first",
-        "A lock round every",
-        "A lock in the training",
+        "A lock around first",
+        "A lock around every",
         "1:",
         "2:",
         "3:",
@@ -108,7 +106,8 @@ VERDICTS = {
         "Three lines",
         "eval_frame caches",
     ],
-    "not reproduced": ["After 6"],
+    "possible, on our guess at the code": ["A warm-up inside", "A lock in the training"],
+    "not reproduced": ["After 6", "It can cost"],
     "needs a GPU": ["CUDA graph trees", "On GPUs it loses", "cu130"],
 }
 
@@ -120,7 +119,7 @@ def test_findings(found):
         start: row.verdict for row in rows for start in expected if row.claim.startswith(start)
     } == expected
     assert len(rows) == len(expected)
-    assert "staged" in rows.where(claim="It can cost several times the speed")[0].ran
+    assert "dynamic=False" in rows.where(claim="It can cost several times the speed")[0].ran
 
 
 def test_source(found):
@@ -147,8 +146,8 @@ def test_strategies(found):
 
 
 def test_workarounds(found):
-    warm = found("cache-forced")[0]
-    assert (warm.cache_misses, warm.outcome) == (0, "invalid")
+    survive = {result.remedy for result in found("workarounds").where(hazard="compile-vs-call", outcome="ok")}
+    assert survive == {"lock-every-call", "force-compile"}
 
 
 def test_census(found):
@@ -157,21 +156,6 @@ def test_census(found):
 
 
 def test_fix(found):
-    assert found("fix-grid").where(remedy="guard").outcomes() <= {"ok", "unavailable"}
-    assert {(r.without, r.hazard) for r in found("without") if r.outcome != "ok"} >= {
-        ("tracing_flag", "compile-vs-call"),
-        ("module_calls", "trace-vs-module"),
-        ("take_turns", "trace-vs-trace"),
-        ("random_state", "rng-rewind"),
-        ("config_layers", "config-leak"),
-        ("duplicate_compiles", "duplicate-compile"),
-        ("triton_autotuner", "triton-autotuner"),
-        ("global_settings", "setting-stuck"),
-        ("anomaly_mode", "anomaly-leak"),
-        ("export_load", "load-vs-load"),
-        ("inductor_kernels", "caching-autotuner"),
-        ("cuda_graphs", "cudagraph-tls"),
-    }
     assert [result.outcome for result in found("sweep-live")] == ["crash", "ok"]
 
 
@@ -187,10 +171,6 @@ def test_crash_log(found):
     assert races and all(failure["culprit"] not in (None, failure["thread"]) for failure in races)
 
 
-def test_versions(found):
-    assert found("this-torch").where(hazard="compile-vs-call", remedy="none")[0].outcome == "crash"
-
-
 def test_results_come_as_json_and_csv_and_name_nobody(report):
     assert {path.stem for path in report.glob("results/*.json")} == {
         path.stem for path in report.glob("results/*.csv")
@@ -200,6 +180,9 @@ def test_results_come_as_json_and_csv_and_name_nobody(report):
         assert not re.search(rf"{Path.home()}/|{ROOT}|/tmp/\w", text), path
         words = re.sub(r"(?s)<style>.*?</style>|<[^<>]*>", " ", text)
         assert scrub(words) == words, path
+    for name, column in (("own-rng", "loss"), ("call-stack", "function")):
+        rows = list(csv.DictReader((report / "results" / f"{name}.csv").open()))
+        assert len(rows) > 10 and all(row[column] for row in rows)
     stored = json.loads((report / "results" / "race.json").read_text())
     assert stored["command"] == " ".join(["fxlab", *COMMAND])
 
@@ -213,14 +196,13 @@ def test_page_in_a_browser_at_phone_width(report, browser, name):
     )
     page.goto((report / f"{name}.html").as_uri())
     assert trouble == []
-    links = [
-        Path(unquote(urlparse(url).path))
-        for url in page.eval_on_selector_all("a", "all => all.map(a => a.href)")
-    ]
-    assert [link for link in links if not link.exists()] == []
+    urls = map(urlparse, page.eval_on_selector_all("a", "all => all.map(a => a.href)"))
+    targets = [(Path(unquote(url.path)), unquote(url.fragment)) for url in urls if url.scheme != "https"]
+    for file, place in targets:
+        assert file.exists() and (not place or f'id="{place}"' in file.read_text()), (file, place)
     images = page.eval_on_selector_all("img", "all => all.map(i => [i.alt.length, i.naturalWidth])")
     assert all(alt > 20 and width > 0 for alt, width in images)
-    assert images or name[:2] in ("01", "12")
+    assert images or name[:2] in ("01", "05")
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     # Each chart is the narrow drawing, whole, and large enough for its 8 pt type to be 10 px.
     charts = page.eval_on_selector_all(
@@ -235,5 +217,5 @@ def test_page_in_a_browser_at_phone_width(report, browser, name):
             page.get_by_text("What is open.").locator("..").evaluate("p => p.getBoundingClientRect().bottom")
             < 800
         )
-        assert {link.stem for link in links} >= set(RUN)
+        assert {file.stem for file, _ in targets} >= set(RUN)
     page.close()

@@ -121,6 +121,7 @@ def test_only_untimed_notebooks_share_the_machine(notebook):
     assert {path.stem for path in set(paths) - set(untimed(paths, "quick", "cpu"))} == {
         "07_throughput",
         "11_match_processes",
+        "13_background_compile",
         "01_mine",
     }
     assert untimed(paths, "full", "cpu") == untimed(paths, "quick", "cuda") == []
@@ -211,3 +212,11 @@ def test_notebook_10_runs_a_script_in_its_own_folder_and_writes_its_page(script,
     done = run_python(sys.executable, *command, cwd=tmp_path / "elsewhere")
     assert done.returncode == 0, done.stderr[-3000:]
     assert "found beside the script" in (tmp_path / "page" / "check.html").read_text()
+
+
+def test_a_report_of_some_notebooks_says_what_it_left_out_and_has_no_dead_next(tmp_path):
+    assert fxlab("report", "--device", "cpu", "01", cwd=tmp_path).returncode == 0
+    index, page = (
+        (tmp_path / "reports" / f"{name}.html").read_text() for name in ("index", "01_read_the_source")
+    )
+    assert "leaves out these notebooks: 00_findings, 02_reproduce_the_race" in index and "<p>Next" not in page

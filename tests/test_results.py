@@ -162,15 +162,16 @@ def test_a_timeline_draws_events_in_order_with_no_label_on_another():
 
 def test_the_recorded_headline_has_a_curve_for_every_remedy():
     runs = recording("headline")
-    assert {result.remedy for result in runs} == set(REMEDIES)
+    assert {result.remedy for result in recording("headline-auto")} == set(REMEDIES)
     panels = [axes for axes in tokens_done(runs, "Tokens").axes if axes.get_visible()]
     assert all(max(line.get_ydata()[-1] for line in axes.lines[1:]) > 10 for axes in panels)
 
 
 def test_the_headline_chart_groups_the_remedies_and_its_bars_are_its_ratios():
-    runs, hazards = recording("headline"), recording("whole-grid").where(torch="2.11.0")
+    runs, hazards = recording("headline-auto"), recording("whole-grid").where(torch="2.11.0")
     groups = {run.arm: headline.judge(run, hazards) for run in runs}
-    assert {arm for arm, (group, _) in groups.items() if group == "Survives"} == {"guard", "processes"}
+    safe = {arm for arm, (group, _) in groups.items() if group == "Survives"}
+    assert safe == {"guard", "processes", "a graph per thread"} and "cases stay open" in groups["guard"][1]
     assert groups["force-compile"] == ("Survives, but unsafe", "turns off torch's safety check")
     assert groups["module-proxy"] == ("Threads die", "2 of 3 threads die")
     guard, processes, *_ = headline.remedies(runs, hazards, "Remedies").axes[0].patches

@@ -233,3 +233,40 @@ def test_a_remedys_own_error_is_never_drawn_as_a_race():
     assert found.printed == "my print\n"
     for hazard in ("compile-vs-call", "trace-vs-trace"):
         assert fxlab.run(hazard, wrapping(int)).outcome == "crash"
+
+
+def test_guarded_takes_and_returns_a_readers_own_objects(capsys):
+    import torch
+
+    class Scale(torch.nn.Module):
+        def forward(self, x):
+            return x * factor
+
+    factor, lab = 3, Experiments("quick", "cpu")
+    found = lab.guarded(lambda: (print(1, end=""), {7: Scale()(torch.ones(10_000))}, 0.25))
+    assert (found[1][7].sum(), found[2], type(found), capsys.readouterr().out) == (30_000, 0.25, tuple, "1")
+    with pytest.raises(fxlab.FxlabError, match="ZeroDivisionError"):
+        lab.guarded(lambda: 1 / 0)
+
+
+ROWS = (2, 3)
+
+
+def count_rows():
+    return len(ROWS)
+
+
+def describe_rows():
+    return json.dumps(count_rows())
+
+
+def test_guarded_sends_source_and_its_globals_to_another_version_of_python():
+    lab = Experiments("quick", "cpu")
+    lab.takes_functions = False
+    assert lab.guarded(describe_rows) == "2"
+
+
+def test_a_script_may_be_named_by_a_string(script):
+    assert run_script(str(script("print('from the file')"))).printed == "from the file\n"
+    with pytest.raises(fxlab.FxlabError, match="no such file"):
+        run_script("absent.py")

@@ -21,7 +21,7 @@ def test_throughput(size, tmp_path):
     options = {"cwd": tmp_path, "env": {RESULTS_VARIABLE: str(tmp_path)}, "timeout": 2400}
     done = run_python(sys.executable, "-m", "papermill", notebook, "out.ipynb", *parameters, **options)
     assert done.returncode == 0, done.stderr[-3000:]
-    headline, train, hunt = (load(tmp_path / f"{name}.json") for name in ("headline", "train", "hunt-live"))
+    headline, train, fake = (load(tmp_path / f"{name}.json") for name in ("headline", "train", "fake-gpus"))
     assert {run.arm for run in headline if run.outcome == "crash"} == (
         DIE if size == "normal" else {"module-proxy"}
     )
@@ -30,4 +30,6 @@ def test_throughput(size, tmp_path):
         assert (run.ktok_s is None) == (run.outcome == "crash") == (run.survivors < 3)
     assert [run.compiles for run in headline.where(remedy="eager")] == [0] * (size == "normal")
     assert train.where(remedy="guard")[0].eager_calls == 0
-    assert hunt.where(per_thread_graphs=True)[0].outcome == "uncompiled"
+    assert {run.dynamic for run in [*headline, *train]} == {"auto"}
+    assert [(run.dynamic, run.compiles) for run in fake] == [("auto", 4), ("false", 8)]
+    assert "cuda:7" in fake.to_csv()

@@ -8,19 +8,20 @@ from conftest import ROOT
 
 from fxlab.report.execute import execute
 
-# Part of what each must show.
+# What each must show. None of it stands in the code that is run.
 SHOWS = {
-    "01": "patch_method",
+    "01": "module_call_wrapper",
     "02": "symbolically trace",
-    "03": "patched",
-    "04": ">3</td>",
+    "03": "compile-vs-call uncompiled",
+    "04": "2 graphs; 3 threads survive",
     "05": "math.pow",
     "06": "waits on a lock",
-    "07": "lock-every-call: ",
+    "07": r"lock-every-call: [\d.]+ Ktok/s",
     "08": "thread-bug",
     "09": "none: mask-vs-compile crash",
-    "10": "still-at-risk",
-    "11": "[[0.",
+    "10": "'still-at-risk', 'needs-guard'|'still-at-risk', 'nothing-found'",
+    "11": "3 different numbers; the same in both runs: True",
+    "13": "2 eager; 2 compiled; 3 eager; 4 compiled;",
 }
 TRY_IT = re.compile(r"(?s)\*\*Try it\.\*\*(?:.*?```python\n(.*?)```)?")
 TIERS = {"09": pytest.mark.other_torch}
@@ -48,4 +49,4 @@ def test_try_it(number, tmp_path):
     (tmp_path / "out").mkdir()
     page = execute(tmp_path / "try.ipynb", {"device": "cpu"}, tmp_path / "out", progress_bar=False)
     assert page.error is None
-    assert SHOWS[number] in str(page.notebook.cells[-1].outputs)
+    assert re.search(SHOWS[number], str(page.notebook.cells[-1].outputs))
