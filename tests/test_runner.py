@@ -245,6 +245,10 @@ def test_guarded_takes_and_returns_a_readers_own_objects(capsys):
     factor, lab = 3, Experiments("quick", "cpu")
     found = lab.guarded(lambda: (print(1, end=""), {7: Scale()(torch.ones(10_000))}, 0.25))
     assert (found[1][7].sum(), found[2], type(found), capsys.readouterr().out) == (30_000, 0.25, tuple, "1")
+    assert lab.guarded(lambda: (torch._dynamo.config.recompile_limit, torch.backends.cudnn.enabled)) == (
+        8,
+        True,
+    )
     with pytest.raises(fxlab.FxlabError, match="ZeroDivisionError"):
         lab.guarded(lambda: 1 / 0)
 

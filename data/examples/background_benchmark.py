@@ -62,7 +62,7 @@ SERVERS = {
 }
 
 
-def wait_for_the_graph(serve):
+def wait_for_the_graph(serve, x):
     deadline = time.monotonic() + WAIT_SECONDS
     while (
         recipe.jobs.unfinished_tasks or _AsyncFxCompile._stat_bg_started > _AsyncFxCompile._stat_bg_finished
@@ -71,7 +71,7 @@ def wait_for_the_graph(serve):
             raise TimeoutError("the graph was never ready")
         time.sleep(0.01)
         if not recipe.jobs.unfinished_tasks:
-            serve(new_shape)  # torch's own mode swaps the graph in only at a call
+            serve(x)  # torch's own mode swaps the graph in only at a call
 
 
 @contextlib.contextmanager
@@ -100,7 +100,7 @@ def one_round(name, times):
     torch.compiler.reset()
     serve = wrap(model)
     serve(old_shape)
-    wait_for_the_graph(serve)
+    wait_for_the_graph(serve, old_shape)
     with warm_requests(serve, times["idle"]):
         time.sleep(IDLE_SECONDS)
     with contextlib.ExitStack() as stack, warm_requests(serve, times["warm"]):
@@ -109,7 +109,7 @@ def one_round(name, times):
         start = time.perf_counter()
         serve(new_shape)
         times["new"].append(1000 * (time.perf_counter() - start))
-        wait_for_the_graph(serve)
+        wait_for_the_graph(serve, new_shape)
         times["ready"].append(1000 * (time.perf_counter() - start))
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import importlib
+import io
 import itertools
 import linecache
 import os
 import platform
 import re
 from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any
 
 from ..errors import FxlabError, require_choice, require_count
@@ -183,6 +186,13 @@ def sendable(remedy: RemedyLike, runner: Runner) -> str | bytes:
         return remedy
     import cloudpickle
 
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, item: Any) -> Any:
+            # Cloudpickle knows only plain modules, and torch's configs and backends are of subclasses.
+            if isinstance(item, ModuleType) and type(item) is not ModuleType:
+                return importlib.import_module, (item.__name__,)
+            return super().reducer_override(item)
+
     if not takes_functions(runner):
         theirs = runner.environment["python"]
         raise FxlabError(
@@ -190,7 +200,9 @@ def sendable(remedy: RemedyLike, runner: Runner) -> str | bytes:
         )
     code = getattr(getattr(remedy, "func", remedy), "__code__", None)
     try:
-        return cloudpickle.dumps((remedy, linecache.getlines(code.co_filename) if code else []))
+        sent = io.BytesIO()
+        Pickler(sent).dump((remedy, linecache.getlines(code.co_filename) if code else []))
+        return sent.getvalue()
     except Exception as error:
         raise FxlabError(
             f"{remedy_name(remedy)} cannot be sent to another process ({error}); make its state inside it"
