@@ -62,6 +62,7 @@ CAUSES: dict[str, dict[str, Any]] = {
 SLOW: dict[str, Callable[[Experiments], Results]] = {
     "proxy-unforced": lambda lab: lab.bench(["module-proxy"], 5, workload="attention", slices=0, **AUTO),
     "headline-auto": lambda lab: headline(lab, **AUTO),
+    "cache-states-auto": lambda lab: cache_states(lab, **AUTO),
     "attention-speed": lambda lab: lab.gather([lab.check_attention(rounds=30, device="cpu")]),
     "overhead": lambda lab: lab.gather([Result(lab.study("overhead", sets=10, rounds=40), remedy="guard")]),
     "versions": lambda lab: _across(RELEASES, lab, lambda there: there.matrix(remedies=["none", "guard"])),
@@ -194,9 +195,9 @@ def flex_unforced(lab: Experiments) -> Results:
 
 
 @slow
-def cache_states(lab: Experiments) -> Results:
+def cache_states(lab: Experiments, dynamic: str = "false") -> Results:
     arms = [{"arm": f"{state} cache", "remedy": "none", "cache": state} for state in ("cold", "warm")]
-    return lab.bench(arms, 5, workload="attention", slices=0, **AUTO)
+    return lab.bench(arms, 5, workload="attention", slices=0, dynamic=dynamic)
 
 
 def _across(

@@ -60,6 +60,6 @@ def apply(edits: Edits) -> None:
 
 def _release(dividers: list[str], kernel: str, call: str) -> tuple[str, str]:
     """The source of a `kernel`, and the binding's `call` of it. The C++ wrapper has a call of its own."""
-    if call != HOLDING or any(re.search(rf"\b{name}\b", kernel) for name in dividers):
+    if call != HOLDING or any(re.search(rf"\b{name}\s*[(<]", kernel) for name in dividers):
         return kernel, call
     return re.sub(SETS_THE_GLOBAL, "", kernel) + "\n#include <thread>\n", RELEASING

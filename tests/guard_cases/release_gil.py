@@ -12,6 +12,7 @@ KERNEL = """
 #include <stdexcept>
 extern "C" int PyGILState_Check();
 extern "C" void kernel(float* out, int64_t fail) {
+    // Flex attention has "score mod function" in a comment, which is no call of mod.
     if (fail) throw std::runtime_error("planted");
     *out = PyGILState_Check();
 }
