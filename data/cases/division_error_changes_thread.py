@@ -34,8 +34,9 @@ def count_errors(divisor):
     return errors
 
 
-with ThreadPoolExecutor(2) as pool:
-    innocent, guilty = pool.map(count_errors, [ones, with_a_zero], timeout=120)
-assert (innocent, guilty) == (0, CALLS), (
-    f"{innocent} right calls raised, and {CALLS - guilty} divisions by zero returned"
-)
+for _ in range(10):  # on a busy machine, a whole round can pass with no two kernels overlapping
+    with ThreadPoolExecutor(2) as pool:
+        innocent, guilty = pool.map(count_errors, [ones, with_a_zero], timeout=120)
+    assert (innocent, guilty) == (0, CALLS), (
+        f"{innocent} right calls raised, and {CALLS - guilty} divisions by zero returned"
+    )
