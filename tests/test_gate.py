@@ -208,9 +208,26 @@ def test_a_file_that_does_not_fit_in_memory_gets_a_clear_error(tmp_path):
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGINT"])
 def test_a_signal_to_exec_reaches_its_command(script, name):
-    job = script(f"trap 'exit 9' {name[3:]}\necho ready\nfor i in $(seq 600); do sleep 0.1; done", "run.sh")
+    # Bash can lose a SIGINT that comes while it starts a program, so the script waits in a builtin.
+    job = script(f"trap 'exit 9' {name[3:]}\necho ready\nfor i in {{1..600}}; do read -t 0.1; done", "run.sh")
     command = [sys.executable, "-m", "fxlab", "exec", job]
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         process.send_signal(getattr(signal, name))
         assert process.wait(60) == 9
+
+
+def test_a_signal_that_comes_while_exec_starts_its_command_is_not_lost(script):
+    launcher = script("""
+        import signal, subprocess, sys
+        from fxlab.cli import main
+
+        class Signalled(subprocess.Popen):
+            def __init__(self, *arguments, **options):
+                super().__init__(*arguments, **options)
+                signal.raise_signal(signal.SIGTERM)
+
+        subprocess.Popen = Signalled
+        sys.exit(main(["exec", "sleep", "5"]))
+    """)
+    assert run_python(sys.executable, launcher).returncode == 128 + signal.SIGTERM

@@ -107,19 +107,23 @@ def _say_at_exit_if_unguarded(outer_mark: str | None) -> str:
 
 def _run_command(command: list[str], watcher: Watcher | None) -> int:
     """Each Python that the command starts picks up the plan. We stay, to say if none did."""
-    children: list[subprocess.Popen[bytes]] = []
+    child: subprocess.Popen[bytes] | None = None
+    came_early: list[int] = []
 
     def pass_on(number: int, _: object) -> None:
-        if number != signal.SIGINT or not os.isatty(0):  # a terminal sends Ctrl-C to the child as well
-            for child in children:
-                child.send_signal(number)
+        if child is None:
+            came_early.append(number)
+        elif number != signal.SIGINT or not os.isatty(0):  # a terminal sends Ctrl-C to the child as well
+            child.send_signal(number)
 
     for number in (getattr(signal, name) for name in PASSED_ON):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which the command must inherit
             signal.signal(number, pass_on)
     with file_errors(f"cannot run {command[0]!r}"):
-        children.append(subprocess.Popen(command, close_fds=False, preexec_fn=die_with_parent))
-    status = children[0].wait()
+        child = subprocess.Popen(command, close_fds=False, preexec_fn=die_with_parent)
+    for number in came_early:
+        child.send_signal(number)
+    status = child.wait()
     if watcher:
         watcher.record.endings.status = status
     return status if status >= 0 else 128 - status
