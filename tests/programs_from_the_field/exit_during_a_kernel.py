@@ -1,19 +1,27 @@
-"""The process exits cleanly while a daemon thread is in a compiled kernel."""
+"""The process exits cleanly while a daemon thread is in a compiled kernel.
+
+The kernel works in place. Freeing a tensor also releases the GIL, and plain torch aborts an exit that meets that.
+"""
 
 import threading
 
 import torch
 
-fast = torch.compile(lambda x: x.sin().cos().exp(), dynamic=False)
+
+@torch.compile(dynamic=False)
+def update(x):
+    x.sin_().cos_().exp_()
+
+
 x, running = torch.ones(2_000_000), threading.Event()
-fast(x)
+update(x)
 
 
 def serve():
     while True:
-        fast(x)
+        update(x)
         running.set()
 
 
 threading.Thread(target=serve, daemon=True).start()
-running.wait()
+assert running.wait(60)
