@@ -108,7 +108,7 @@ def find(name: str, file: str | None = None, folder: Folder = None) -> Listing:
     """
     file = file or HOMES.get(name, FLAG_HOME)
     root = _torch_folder(folder)
-    if root == PACKAGE and file.startswith("hazards/"):  # as an earlier release's notebook names it
+    if root == PACKAGE and file.startswith(("hazards/", "dflash/")):  # as older notebooks name it
         file = f"experiment/{file}"
     with file_errors(f"cannot read {root.name}/{file}"):
         text = (root / file).read_text(encoding="utf-8")

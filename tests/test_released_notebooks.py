@@ -1,5 +1,6 @@
 """Users keep their copies of the notebooks, so those of each release must run against today's package."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import sys
 import pytest
 from conftest import ROOT, fxlab, run_python
 
+from fxlab import source
 from fxlab.experiment import recorder
 
 RELEASES = ("409ac80", "17a7451", "681d4f9")
@@ -30,6 +32,18 @@ def test_a_released_notebook_still_runs(commit, name, tmp_path):
     (tmp_path / name).write_text(git("show", f"{commit}:notebooks/{name}").stdout)
     done = fxlab("report", "--device", "cpu", tmp_path / name, cwd=tmp_path, timeout=2400)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.released
+def test_what_released_notebooks_list_of_our_own_source_is_still_found():
+    """The throughput notebooks list some too, and are too slow for every run."""
+    text = git("grep", "-h", "source.PACKAGE", *RELEASES, "--", "notebooks").stdout.replace('\\"', '"')
+    listed = set(re.findall(r'source\.find\("([\w.]+)", "([\w/.]+)", source\.PACKAGE', text))
+    if not text:
+        pytest.skip("this copy has no git history")
+    assert len(listed) >= 2
+    for name, file in listed:
+        assert name.rpartition(".")[2] in repr(source.find(name, file, source.PACKAGE))
 
 
 @pytest.mark.fast
