@@ -199,8 +199,9 @@ def _program(options: argparse.Namespace) -> list[str]:
 
 def _check(options: argparse.Namespace) -> int:
     from .results.privacy import scrub
-    from .tools.check import verdicts, wording
+    from .tools.check import verdicts
     from .tools.check.runs import check
+    from .tools.watch import wording
 
     if options.output:  # before the job has run twice for nothing
         from .tools.check import page
@@ -222,7 +223,7 @@ def _check(options: argparse.Namespace) -> int:
 
 
 def _exec(options: argparse.Namespace) -> int:
-    from .tools.check.launcher import launch
+    from .tools.exec.launcher import launch
 
     if options.no_guard and _for_install(options):
         raise FxlabError("--no-guard rules out the guard's own options")

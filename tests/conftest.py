@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fxlab.experiment.harness.runner import runner_for
+from fxlab.processes.runner import runner_for
 
 ROOT = Path(__file__).parent.parent
 SHARE_A_FIXTURE = ("test_notebooks", "test_installed")  # a costly one, so each file stays on one worker

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from conftest import ROOT
 
-from fxlab.experiment.harness.jobs import wait_until
+from fxlab.processes.jobs import wait_until
 
 
 @pytest.fixture(scope="module")

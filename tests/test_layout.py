@@ -1,4 +1,4 @@
-"""Imports go only downward, through the layers of docs/architecture.md."""
+"""Each folder stands on one layer of docs/architecture.md, and imports go only downward."""
 
 import ast
 import graphlib
@@ -11,59 +11,71 @@ from conftest import ROOT, run_python
 
 from fxlab.experiment.studies import STUDIES
 
-# A module belongs to the longest prefix of its name. Any other is a shared basic, below all of these.
+# Top first. A folder within one of these, such as experiment/hazards, stands with it.
 LAYERS = [
-    ("__main__", "cli"),
-    ("notebook.older",),
-    ("tools.check.page", "tools.check.display"),
-    ("report",),
-    ("notebook", "plots"),
-    ("experiment",),
-    ("tools.check.runs",),
-    ("experiment.studies",),
-    ("experiment.hazards", "experiment.dflash"),
-    ("experiment.harness",),
-    ("tools",),
-    ("remedies",),
-    ("guard",),
+    {"__main__"},
+    {"cli"},
+    {"notebook", "report"},
+    {"experiment"},
+    {"tools.check"},
+    {"tools.exec"},
+    {"tools.watch"},
+    {"tools.triage"},
+    {"plots", "remedies", "pages"},
+    {"processes"},
+    {"source", "intervals", "ledger"},
+    {"results", "guard"},
+    {"errors", "files", "paths", "tools.__init__", "__init__"},
 ]
-DEPTH = {f"fxlab.{name}.": depth for depth, layer in enumerate(LAYERS) for name in layer}
+DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "fxlab").rglob("*.py")
 }
 
 
+def module_called(*candidates):
+    names = (name for candidate in candidates for name in (candidate, f"{candidate}.__init__"))
+    return next((name for name in names if name in MODULES), None)
+
+
 def imported_by(module):
+    """A string that names a module counts too, since it is there to be imported."""
     for node in ast.walk(ast.parse(MODULES[module].read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names if alias.name.startswith("fxlab."))
+            yield from (module_called(alias.name) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            base = importlib.util.resolve_name(
-                "." * node.level + (node.module or ""), module.rpartition(".")[0]
-            )
-            for alias in node.names if base.startswith("fxlab") else ():
-                names = (f"{base}.{alias.name}", f"{base}.{alias.name}.__init__", base, f"{base}.__init__")
-                yield next(name for name in names if name in MODULES)
+            relative = "." * node.level + (node.module or "")
+            base = importlib.util.resolve_name(relative, module.rpartition(".")[0])
+            yield from (module_called(f"{base}.{alias.name}", base) for alias in node.names)
+        elif isinstance(node, ast.Constant) and module != "fxlab.__init__":
+            name = str(node.value).partition(":")[0]
+            if "." in name and not module.startswith("fxlab.guard."):  # its warnings begin with its name
+                yield module_called(name, f"fxlab.{name}")
 
 
-def depth(module):
-    prefixes = [prefix for prefix in DEPTH if f"{module}.".startswith(prefix)]
-    return DEPTH[max(prefixes, key=len)] if prefixes else len(LAYERS)
+def folder(module):
+    [name] = [name for name in DEPTH if f"{module}.".startswith(f"fxlab.{name}.")]
+    return name
 
 
 @pytest.mark.fast
 def test_imports_go_only_downward_and_make_no_circle():
-    graph = {module: set(imported_by(module)) for module in MODULES}
-    upward = [(module, other) for module in graph for other in graph[module] if depth(other) < depth(module)]
-    assert upward == []
+    graph = {module: set(imported_by(module)) - {None, module} for module in MODULES}
+    not_downward = [
+        (module, other)
+        for module in graph
+        for other in graph[module]
+        if folder(other) != folder(module) and DEPTH[folder(other)] <= DEPTH[folder(module)]
+    ]
+    assert not_downward == []
     graphlib.TopologicalSorter(graph).prepare()
 
 
 @pytest.mark.fast
-def test_a_notebook_loads_no_tool_and_nothing_for_older_notebooks():
+def test_a_notebook_loads_no_tool_until_it_uses_one():
     done = run_python(sys.executable, "-c", "import sys, fxlab.notebook.lab; print(*sys.modules)")
     assert "fxlab.notebook.lab" in done.stdout.split()
-    assert re.findall(r"fxlab\.(?:tools|notebook\.older)\S*", done.stdout) == []
+    assert re.findall(r"fxlab\.tools\S*", done.stdout) == []
 
 
 @pytest.mark.fast

@@ -4,14 +4,14 @@ import pytest
 
 from fxlab import guard, ledger
 from fxlab.experiment.catalogue import ACTIVITIES, RELEASES
-from fxlab.experiment.experiments import Experiments
 from fxlab.experiment.hazards import HAZARDS, NEEDED_FOR
-from fxlab.experiment.recordings import recording
 from fxlab.experiment.scripts import cases
+from fxlab.experiment.shipped_results import recording
+from fxlab.experiment.workbench import Workbench
 
 
 def test_the_census_finds_nothing_that_the_ledger_lacks(each_torch):
-    lab = Experiments("quick", "cpu", python=each_torch.python)
+    lab = Workbench("quick", "cpu", python=each_torch.python)
     censuses = lab.gather(lab.study("census", activity=activity, every=40) for activity in ACTIVITIES)
     assert censuses.outcomes() == {"ok"}, [census.tracebacks for census in censuses]
     assert ledger.pieces(censuses) >= {

@@ -15,12 +15,10 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        part: [installed_torch, other_torch, released]
+        part: [installed_torch, other_torch]
     steps:
-      - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0 # the tests read the notebooks of earlier releases from git
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: |
             3.12

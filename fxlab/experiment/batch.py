@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..errors import FxlabError
+from ..processes.jobs import Job
 from ..results import Result, Results
 from ..results.showing import say
-from .harness.jobs import Job
 
 
 def collect(

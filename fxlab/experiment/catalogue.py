@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
 import os
 import subprocess
@@ -14,10 +13,10 @@ from .. import source
 from ..errors import require_choice
 from ..remedies import STRATEGIES
 from ..results import Result, Results
-from .experiments import Experiments
 from .hazards import NEEDED_FOR
 from .scripts import cases
 from .throughput import REMEDIES
+from .workbench import Workbench
 
 Experiment = TypeVar("Experiment", bound=Callable[..., Results])
 RELEASES = ("2.11.0", "2.12.1", "2.13.0", "2.14.1", "2.15.0", "2.16.0")
@@ -59,7 +58,7 @@ CAUSES: dict[str, dict[str, Any]] = {
     "3 GPUs, dynamic=False": {**ON_THREE_GPUS, "dynamic": "false"},
 }
 
-SLOW: dict[str, Callable[[Experiments], Results]] = {
+SLOW: dict[str, Callable[[Workbench], Results]] = {
     "proxy-unforced": lambda lab: lab.bench(["module-proxy"], 5, workload="attention", slices=0, **AUTO),
     "headline-auto": lambda lab: headline(lab, **AUTO),
     "cache-states-auto": lambda lab: cache_states(lab, **AUTO),
@@ -85,10 +84,8 @@ SLOW: dict[str, Callable[[Experiments], Results]] = {
 }
 
 
-def find(name: str) -> Callable[[Experiments], Results]:
-    """Return the slow experiment called `name`, which may be one that only older notebooks show."""
-    if name not in SLOW:
-        importlib.import_module("fxlab.notebook.older.benchmarks")
+def find(name: str) -> Callable[[Workbench], Results]:
+    """Return the slow experiment called `name`."""
     require_choice("recording", name, SLOW)
     return SLOW[name]
 
@@ -106,9 +103,7 @@ def slow(function: Experiment) -> Experiment:
 
 
 @slow
-def headline(
-    lab: Experiments, slices: int = 8, only: Collection[str] = (), dynamic: str = "false"
-) -> Results:
+def headline(lab: Workbench, slices: int = 8, only: Collection[str] = (), dynamic: str = "false") -> Results:
     """Every remedy through a forced recompile. Two have no compile that another thread could meet."""
     arms: list[dict[str, Any]] = [{"remedy": r, "forced": r not in ("eager", "processes")} for r in REMEDIES]
     like_gpus = {"remedy": "guard", "forced": True, "per_thread_graphs": True, "recompile_limit": 8}
@@ -121,7 +116,7 @@ def headline(
     return lab.gather(sorted(found, key=lambda result: order.index(result.arm)), "bench")
 
 
-def hunt_with(lab: Experiments, names: list[str], slices: int) -> Results:
+def hunt_with(lab: Workbench, names: list[str], slices: int) -> Results:
     """The threads share one GPU. On several, each GPU's graphs would use up the limit with no race at all."""
     arms = [{"arm": name, **HUNT[name]} for name in names]
     settings: dict[str, Any] = {"lengths": HUNT_LENGTHS, "recompile_limit": 8, "one_gpu": True}
@@ -129,7 +124,7 @@ def hunt_with(lab: Experiments, names: list[str], slices: int) -> Results:
 
 
 @slow
-def causes(lab: Experiments, only: Collection[str] = tuple(CAUSES), slices: int = 6) -> Results:
+def causes(lab: Workbench, only: Collection[str] = tuple(CAUSES), slices: int = 6) -> Results:
     """What could cost 4x, in one benchmark: six lengths, and torch's defaults unless a name says not."""
     arms = [{"arm": name, **AUTO, **CAUSES[name]} for name in only]
     settings: dict[str, Any] = {"lengths": HUNT_LENGTHS, "recompile_limit": 8, "one_gpu": True}
@@ -137,7 +132,7 @@ def causes(lab: Experiments, only: Collection[str] = tuple(CAUSES), slices: int 
 
 
 @slow
-def graph_counts(lab: Experiments) -> Results:
+def graph_counts(lab: Workbench) -> Results:
     """Twelve lengths. The limit is raised so that the need shows, but less than dynamic=False needs."""
     jobs = itertools.product(("auto", "true", "false"), (1, 3, 8), (1, 2, 3))
     common: dict[str, Any] = {"lengths": 12, "recompile_limit": 26, "in_step": False}
@@ -149,18 +144,18 @@ def graph_counts(lab: Experiments) -> Results:
 
 
 @slow
-def train_unforced(lab: Experiments) -> Results:
+def train_unforced(lab: Workbench) -> Results:
     return lab.bench(["none", "warm-up", "first-call-lock", TWO_LENGTHS], 5, slices=0, **AUTO)
 
 
 @slow
-def fork_speed(lab: Experiments) -> Results:
+def fork_speed(lab: Workbench) -> Results:
     turns = (False, True) * 10
     return lab.gather(Result(lab.run("compile-vs-call", fresh=fresh), fresh=fresh) for fresh in turns)
 
 
 @slow
-def on_demand(lab: Experiments) -> Results:
+def on_demand(lab: Workbench) -> Results:
     """The incident's race 100 times, 100 more with every core kept busy, and 100 on one thread."""
 
     def hundred(arm: str, **options: Any) -> list[Result]:
@@ -179,7 +174,7 @@ def on_demand(lab: Experiments) -> Results:
 
 
 @slow
-def cold_training(lab: Experiments) -> Results:
+def cold_training(lab: Workbench) -> Results:
     arms: list[Any] = [
         {"arm": "guard", "remedy": "guard", "cache": "cold"},
         {"arm": "serial", "remedy": "none", "serial": True},
@@ -188,27 +183,25 @@ def cold_training(lab: Experiments) -> Results:
 
 
 @slow
-def flex_unforced(lab: Experiments) -> Results:
+def flex_unforced(lab: Workbench) -> Results:
     control = {"arm": "one-thread control", "remedy": "none", "serial": True}
     arms: list[Any] = [*_both_ways(["none", TWO_LENGTHS]), control, "warm-up", "first-call-lock", "guard"]
     return lab.bench(arms, 4, workload="attention", slices=0, **AUTO)
 
 
 @slow
-def cache_states(lab: Experiments, dynamic: str = "false") -> Results:
+def cache_states(lab: Workbench, dynamic: str = "false") -> Results:
     arms = [{"arm": f"{state} cache", "remedy": "none", "cache": state} for state in ("cold", "warm")]
     return lab.bench(arms, 5, workload="attention", slices=0, dynamic=dynamic)
 
 
-def _across(
-    versions: tuple[str, ...], lab: Experiments, run: Callable[[Experiments], list[Result]]
-) -> Results:
+def _across(versions: tuple[str, ...], lab: Workbench, run: Callable[[Workbench], list[Result]]) -> Results:
     return lab.gather(result for version in versions for result in run(lab.on(version)))
 
 
 @slow
-def flag_by_version(lab: Experiments) -> Results:
-    def describe(there: Experiments) -> list[Result]:
+def flag_by_version(lab: Workbench) -> Results:
+    def describe(there: Workbench) -> list[Result]:
         uses = source.flag_uses(there.torch_folder)
         names = [name for name in source.FLAG_NAMES if any(use["code"].startswith(name) for use in uses)]
         in_its_file = [use for use in uses if use["file"] == source.FLAG_HOME]
@@ -226,43 +219,43 @@ def flag_by_version(lab: Experiments) -> Results:
     return _across(RELEASES, lab, describe)
 
 
-def without_each_patch(lab: Experiments) -> list[Result]:
+def without_each_patch(lab: Workbench) -> list[Result]:
     pairs = [(patch, hazard) for patch, hazards in NEEDED_FOR.items() for hazard in hazards]
     return [lab.run(hazard, "guard", remedy_options={"without": patch}) for patch, hazard in pairs]
 
 
 @slow
-def ablation(lab: Experiments) -> Results:
+def ablation(lab: Workbench) -> Results:
     found = _across(STUDIED, lab, without_each_patch)
     return lab.gather(result for result in found if result.outcome != "unavailable")
 
 
 @slow
-def soak(lab: Experiments) -> Results:
-    def both(there: Experiments) -> list[Result]:
+def soak(lab: Workbench) -> Results:
+    def both(there: Workbench) -> list[Result]:
         return [there.study("soak", remedy=remedy, threads=8, operations=240) for remedy in ("none", "guard")]
 
     return _across(STUDIED, lab, both)
 
 
 @slow
-def bystander(lab: Experiments) -> Results:
-    def visits(there: Experiments) -> list[Result]:
+def bystander(lab: Workbench) -> Results:
+    def visits(there: Workbench) -> list[Result]:
         return [there.study("bystander", activity=a, remedy="guard", every=10) for a in ACTIVITIES]
 
     return _across((RELEASES[0], RELEASES[-1]), lab, visits)
 
 
 @slow
-def field_cases(lab: Experiments) -> Results:
-    def both(there: Experiments) -> list[Result]:
+def field_cases(lab: Workbench) -> Results:
+    def both(there: Workbench) -> list[Result]:
         return [there.script(path, remedy) for path in cases().values() for remedy in ("none", "guard")]
 
     return _across((RELEASES[0], RELEASES[-1]), lab, both)
 
 
 @slow
-def ktok_s(lab: Experiments) -> Results:
+def ktok_s(lab: Workbench) -> Results:
     """In small groups, so that each fits a short run. The guard is in every one, for the ratios."""
     groups = [["force-compile", "lock-every-call", "processes"], STRATEGIES[:3], STRATEGIES[3:]]
     runs = (
@@ -274,20 +267,20 @@ def ktok_s(lab: Experiments) -> Results:
 
 
 @slow
-def eager_and_hunt(lab: Experiments) -> Results:
+def eager_and_hunt(lab: Workbench) -> Results:
     by_default = causes(lab, ["guard", "force-compile", "eager"], slices=4)
     hunted = hunt_with(lab, ["force-compile, limit 8", "force-compile, limit 32", "guard, limit 8"], slices=4)
     return lab.gather([*by_default, *hunted], "bench")
 
 
 @slow
-def same_numbers(lab: Experiments) -> Results:
+def same_numbers(lab: Workbench) -> Results:
     placings = ("train, and draw on the CPU", "have a GPU each", "share a device")
     return lab.gather(lab.study("same_numbers", device=lab.device, threads=threads) for threads in placings)
 
 
 @slow
-def matching_processes(lab: Experiments) -> Results:
+def matching_processes(lab: Workbench) -> Results:
     """One interleaved run with Inductor's default wrapper and torch's default `dynamic`."""
     releasing, attention = {"release_gil": True}, {"workload": "attention"}
     threads: dict[str, dict[str, Any]] = {
@@ -306,5 +299,5 @@ def matching_processes(lab: Experiments) -> Results:
 
 
 @slow
-def background(lab: Experiments) -> Results:
+def background(lab: Workbench) -> Results:
     return lab.gather([lab.study("background", remedy="guard", cache_folder=lab.kernel_cache(), rounds=10)])

@@ -14,12 +14,12 @@ from types import ModuleType
 from typing import Any
 
 from ..errors import FxlabError, require_choice, require_count
+from ..processes.runner import Runner, runner_for
 from ..remedies import MOMENTS, REMEDIES, SENT_FILE
 from ..results import Result, Results
 from ..results.privacy import scrub
 from .batch import as_list, collect
 from .dflash.devices import resolve
-from .harness.runner import Runner, runner_for
 from .hazards import HAZARDS
 
 ENTRY = "experiment.hazards.trial:perform"

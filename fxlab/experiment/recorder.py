@@ -21,15 +21,15 @@ from ..results.showing import say
 from ..tools.triage.signatures import signature_of
 from .batch import as_list
 from .catalogue import FOR_GPUS, SLOW, find
-from .experiments import STUDY_SECONDS, Experiments
 from .hazards import HAZARDS
-from .recordings import file_name
 from .scripts import cases
+from .shipped_results import file_name
+from .workbench import STUDY_SECONDS, Workbench
 
 STOPPING_SECONDS = 12  # kept back from the time allowed, for ending the children
 HANG_SECONDS = 240
 
-Recordings = Mapping[str, Callable[[Experiments], Results]]
+Recordings = Mapping[str, Callable[[Workbench], Results]]
 
 
 class OutOfTime(BaseException):
@@ -44,7 +44,7 @@ def record(recordings: Recordings, folder: Path, device: str, minutes: float | N
     """Returns the names that are still to do. Those already complete in the folder are left as they are."""
     left = list(recordings)
     with contextlib.suppress(OutOfTime), _time_limit(minutes):
-        lab = Experiments("full", device)
+        lab = Workbench("full", device)
         with file_errors(f"cannot write to {folder}"):
             folder.mkdir(parents=True, exist_ok=True)
         journals = [_Journal(folder / file_name(name, lab.device), name, lab) for name in recordings]
@@ -94,7 +94,7 @@ def has_failed(result: Result) -> bool:
 class _Journal:
     """An unfinished recording lists its steps, so that running it again can skip those that went well."""
 
-    def __init__(self, path: Path, name: str, lab: Experiments) -> None:
+    def __init__(self, path: Path, name: str, lab: Workbench) -> None:
         self.path, self.name, self.lab = path, name, lab
         stored = load(path) if path.exists() else lab.gather([])
         if path.exists() and not stored.command.startswith(("fxlab record", "python -m fxlab")):
@@ -108,7 +108,7 @@ class _Journal:
         ):
             raise FxlabError(f"{path} was begun on another torch or GPU; delete it, or name another folder")
 
-    def run(self, make: Callable[[Experiments], Results], retrying: bool) -> None:
+    def run(self, make: Callable[[Workbench], Results], retrying: bool) -> None:
         self._earlier, self._steps, self._retrying = self._steps, [], retrying
         results = make(_Journalled(self, self.lab.device))
         self.complete = not any(has_failed(result) for _, step in self._steps for result in step)
@@ -152,12 +152,12 @@ def _slim(result: Result) -> Result:
     return Result({key: value for key, value in result.items() if key not in unwanted})
 
 
-class _Journalled(Experiments):
+class _Journalled(Workbench):
     def __init__(self, journal: _Journal, device: str, torch: str | None = None) -> None:
         super().__init__("full", device, torch)
         self._journal = journal
 
-    def on(self, torch: str) -> Experiments:
+    def on(self, torch: str) -> Workbench:
         return _Journalled(self._journal, "cpu", torch)
 
     def _step(self, run: Any, *args: Any, timeout: float, jobs: int = 1, **options: Any) -> list[Result]:

@@ -13,8 +13,8 @@ from typing import Any
 
 from ..errors import FxlabError
 from ..paths import shipped
+from ..processes.runner import runner_for
 from ..results import Result
-from .harness.runner import runner_for
 from .races import RemedyLike, remedy_name, sendable
 
 

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 from .. import paths
 from .. import remedies as registry
 from ..errors import FxlabError, require_choice, require_count
+from ..processes import usage
+from ..processes.jobs import ForkServer, Job
+from ..processes.runner import Runner, runner_for
 from ..results import Result, Results
 from ..results.showing import say
 from .batch import as_list, collect
 from .dflash.devices import resolve
 from .dflash.settings import DYNAMIC, PROFILES, SIZES, WORKLOADS, Settings, fitted
-from .harness import usage
-from .harness.jobs import ForkServer, Job
-from .harness.runner import Runner, runner_for
 
 REMEDIES = (*registry.REMEDIES, "processes")
 DEFAULT_REMEDIES = ("none", "force-compile", "lock-every-call", "eager", "guard", "processes")

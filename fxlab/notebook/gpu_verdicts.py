@@ -1,6 +1,6 @@
 """Verdicts on the incident's three claims that only a GPU can test."""
 
-from ..experiment.recordings import gpu_recording
+from ..experiment.shipped_results import gpu_recording
 from ..intervals import speed_ratio
 from ..results import Results
 

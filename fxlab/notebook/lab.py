@@ -18,11 +18,12 @@ from IPython.display import HTML, display
 
 from .. import plots
 from ..experiment import catalogue
-from ..experiment.experiments import Experiments
-from ..experiment.recordings import gpu_recording, recording
+from ..experiment.shipped_results import gpu_recording, recording
+from ..experiment.workbench import Workbench
+from ..pages.notes import note
 from ..paths import shipped
 from ..results import RESULTS_VARIABLE, Result, Results
-from ..results.showing import with_code, without_math
+from ..results.showing import without_math
 from . import parameters
 from .progress import Progress
 
@@ -30,7 +31,7 @@ PROSE_TORCH = "2.11.0"
 GPU_COLUMNS = ("arm", "threads", "device", "outcome", "survivors", "output_error", "gradient_error", "detail")
 
 
-class Lab(Experiments):
+class Lab(Workbench):
     def __init__(self, profile: str, device: str, torch_version: str, python: str, **own: str | Path) -> None:
         parameters.validate(
             {"profile": profile, "device": device, "torch_version": torch_version, "python": python, **own}
@@ -236,9 +237,3 @@ def _cell(value: object) -> str:
     if isinstance(value, list):
         return ", ".join(map(str, value))
     return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
-def note(text: str, ok: bool | None = None) -> None:
-    mark = {True: "&#10003; ", False: "&#9888; ", None: ""}[ok]
-    classes = "fxlab-note tex2jax_ignore mathjax_ignore"
-    display(HTML(f'<p class="{classes}" style="margin:.2em 0;font-size:.92em">{mark}{with_code(text)}</p>'))

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import FxlabError, require_choice
 from ..experiment.dflash.settings import DEVICES, PROFILES
-from ..experiment.harness.interpreters import full_version
+from ..processes.interpreters import full_version
 
 INJECTED_HEADER = "# Parameters\n"
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from IPython.display import display
 
-from ..experiment.harness.jobs import Job
+from ..processes.jobs import Job
 
 QUIET_SECONDS = 2
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from ..errors import FxlabError, file_errors
 from ..experiment.dflash.devices import resolve
-from ..experiment.harness.runner import runner_for
 from ..experiment.throughput import require_compiler
+from ..processes.runner import runner_for
 from ..results import RESULTS_VARIABLE
 from ..results.privacy import scrub
 from ..results.showing import say

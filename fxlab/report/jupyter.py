@@ -9,7 +9,8 @@ import sys
 from pathlib import Path
 
 from ..errors import FxlabError, file_errors
-from ..paths import PACKAGE, cache, shipped, write_atomically
+from ..files import write_atomically
+from ..paths import PACKAGE, cache, shipped
 from ..results.showing import say
 
 FIRST_PAGE = "00_findings.ipynb"

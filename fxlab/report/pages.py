@@ -7,27 +7,20 @@ import re
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from markupsafe import Markup
-from nbconvert.filters import ansi2html, markdown2html_mistune
-from pygments import highlight
-from pygments.formatters import HtmlFormatter
-from pygments.lexers import PythonLexer
 
 from .. import ledger
 from ..experiment.catalogue import FOR_GPUS
-from ..experiment.recordings import gpu_recording, recording
+from ..experiment.shipped_results import gpu_recording, recording
 from ..intervals import speed_ratio
+from ..pages.templating import templates
 from ..plots import headline
 from ..results import Results, load
-from ..results.showing import with_code
 from .execute import Executed
 from .jupyter import GROUPS, shipped_notebooks
 
-GENERATOR = '<meta name="generator" content="fxlab">'
 _NOTEBOOK_LINK = re.compile(r'<a href="([\w-]+)\.ipynb(?:#([^"]*))?">(.*?)</a>', re.S)
 _NEXT = re.compile(r'<p>Next[^<]*<a href="([\w-]+)\.ipynb".*?</p>', re.S)
-_PERMALINK = re.compile(r'<a class="anchor-link".*?</a>')
 
 
 def render(
@@ -77,21 +70,6 @@ def render(
     return {name: relink(text) for name, text in files.items()}
 
 
-def templates() -> jinja2.Environment:
-    made = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True)
-    made.filters.update(
-        markdown=_markdown,
-        contents=_contents,
-        python=_python,
-        output=_output,
-        ticks=lambda text: Markup(with_code(text)),
-    )
-    made.globals.update(
-        generator=Markup(GENERATOR), highlighting=Markup(HtmlFormatter().get_style_defs(".highlight"))
-    )
-    return made
-
-
 def _front_page(results: Path) -> dict[str, Any]:
     """This report's own results where its notebooks made them, and otherwise the shipped recordings."""
 
@@ -116,32 +94,3 @@ def _front_page(results: Path) -> dict[str, Any]:
         "open_cases": sum(entry["state"] == "open" for entry in ledger.entries()),
         "gpus": sorted({found.environment["gpus"][0] for found in on_gpus}),
     }
-
-
-def _markdown(text: str, page: str = "") -> Markup:
-    # Each id gets its page's name, or ids would collide in the single file.
-    return Markup(re.sub(r'(<h\d id=")', rf"\g<1>{page}-", _PERMALINK.sub("", markdown2html_mistune(text))))
-
-
-def _contents(page: Executed) -> list[tuple[str, str]]:
-    """The id and the text of each of the page's sections."""
-    prose = "\n\n".join(cell.source for cell in page.notebook.cells if cell.cell_type == "markdown")
-    return re.findall(r'<h2 id="([^"]*)">(.*?)</h2>', _markdown(prose, page.name))
-
-
-def _python(code: str) -> Markup:
-    return Markup(highlight(code, PythonLexer(), HtmlFormatter()))
-
-
-def _output(output: Any) -> Markup:
-    data = output.get("data", {})
-    if "text/html" in data:
-        return Markup(data["text/html"])
-    if "text/markdown" in data:
-        return _markdown(data["text/markdown"])
-    if "image/png" in data:
-        return Markup('<img src="data:image/png;base64,{}" alt="{}">').format(
-            data["image/png"].strip(), data.get("text/plain", "A plot")
-        )
-    text = output.get("text") or "\n".join(output.get("traceback", [])) or data.get("text/plain", "")
-    return Markup('<pre class="{}">{}</pre>').format(output.output_type, Markup(ansi2html(text)))

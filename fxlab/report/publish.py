@@ -11,7 +11,7 @@ from typing import Any
 import nbformat
 
 from ..errors import FxlabError
-from ..paths import write_atomically
+from ..files import write_atomically
 from .execute import Executed
 
 MANIFEST = ".fxlab-report.json"

@@ -16,8 +16,8 @@ from typing import Any
 
 import nbformat
 
+from ..processes.lifetime import die_with_parent
 from ..results.showing import say
-from ..tools.check.commands import die_with_parent
 from .execute import Executed, execute
 from .jupyter import shipped_notebooks
 

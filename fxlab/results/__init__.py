@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import FxlabError, file_errors, require_choice
-from ..paths import guard_hash, write_atomically
+from ..files import write_atomically
+from .guard_hash import guard_hash
 from .showing import without_math
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from ...processes.jobs import wait_until
 from ...results import timeline
-from ..harness.jobs import wait_until
 from .settings import Settings
 
 TURN_SECONDS = 7200  # every other arm compiles in the meantime

@@ -13,7 +13,8 @@ from unittest import mock
 import torch
 from torch._inductor import cpp_builder, cpu_vec_isa
 
-from ...paths import cache, write_atomically
+from ...files import write_atomically
+from ...paths import cache
 from .settings import Settings
 
 

@@ -17,13 +17,13 @@ import torch
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from ...paths import write_atomically
+from ...files import write_atomically
+from ...processes.jobs import wait_until
+from ...processes.lifetime import die_with_parent
 from ...results import timeline
 from ...results.environment import gpu_count
 from ...results.outcomes import summary
-from ...tools.check.commands import die_with_parent
 from ..harness.child import set_up
-from ..harness.jobs import wait_until
 from . import devices, forward_only
 from .attention import Attention
 from .batches import WAIT_SECONDS, Feed

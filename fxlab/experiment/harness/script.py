@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from ...remedies import Remedy, unwrapped
 from ...results import timeline
 from ...results.outcomes import Invalid, summary
-from ...tools.check.launcher import launch
+from ...tools.exec.launcher import launch
 from .child import set_up
 
 CHECKERS = ("__main__", "torch.testing", "numpy.testing")

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from ...tools.check.arming import patch_torch, watch
-from ...tools.check.plan import Plan
+from ...tools.exec.arming import patch_torch, watch
+from ...tools.watch.plan import Plan
 from ..harness.child import set_up
 from ..hazards.compiling import step
 from .soak import new_function

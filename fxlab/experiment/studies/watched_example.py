@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...paths import shipped
-from ...tools.check.plan import HOLD_VARIABLE
+from ...tools.watch.plan import HOLD_VARIABLE
 
 
 def perform(backend: str, held: bool = False) -> dict[str, Any]:

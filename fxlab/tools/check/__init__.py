@@ -1,5 +1,4 @@
-"""`fxlab check` and `fxlab exec`: the user's own job, guarded, watched or checked.
+"""`fxlab check`: run a job under the watcher, without and with the guard, and judge what was seen.
 
-runs.py starts the job, verdicts.py judges it, and wording.py, display.py and page.py show the result.
-launcher.py and the rest run inside the job, and need only torch and the standard library.
+runs.py starts the job, verdicts.py judges it, and display.py and page.py show the result.
 """

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import explanations as say
+from ..watch import explanations as say
 
 NOT_ALWAYS_CURED = ("setting-left", "eager", "reset", "hang")  # the guard removes only some of their causes
 INSTALL_SOONER = "The job has the guard by its end. Make sure that it is installed before any thread starts."

@@ -9,12 +9,12 @@ from IPython.display import HTML, display
 
 from ... import plots
 from ...errors import FxlabError
-from ...notebook.lab import note
+from ...pages.notes import note
 from ...plots.style import Plot
 from ...results import Result, Results
 from ...results.privacy import without_escape_codes
 from ...results.showing import with_code, without_math
-from .wording import by_kind, finding, own_guard
+from ..watch.wording import by_kind, finding, own_guard
 
 
 def require_finished(found: Results | None) -> None:

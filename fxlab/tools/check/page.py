@@ -11,11 +11,12 @@ from markupsafe import Markup
 
 from ... import __version__
 from ...errors import FxlabError, file_errors
-from ...paths import write_atomically
-from ...report.pages import GENERATOR, templates
+from ...files import write_atomically
+from ...pages.templating import GENERATOR, templates
 from ...results import Results
 from ...results.privacy import scrub
-from . import display, explanations, verdicts, wording
+from ..watch import explanations, wording
+from . import display, verdicts
 
 RELATIVE_FOLDERS = r"(?<![^\s='])(?:[\w.+@-]+/)+"
 MARKS = {"check.html": GENERATOR, "check.json": '"kind": "check"'}

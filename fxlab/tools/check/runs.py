@@ -17,16 +17,17 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import FxlabError
-from ...experiment.harness import usage
-from ...experiment.harness.jobs import Job, wait_until
-from ...experiment.harness.runner import Runner, runner_for
+from ...processes import usage
+from ...processes.jobs import Job, wait_until
+from ...processes.runner import Runner, runner_for
 from ...results import Result, Results, load
 from ...results.outcomes import summary
 from ...results.privacy import scrub, without_escape_codes
+from ..exec.commands import command_line
 from ..triage import triage
-from . import record, verdicts, wording
-from .commands import command_line
-from .plan import HOLD_VARIABLE
+from ..watch import watch_file, wording
+from ..watch.plan import HOLD_VARIABLE
+from . import verdicts
 
 STOP_SECONDS = 20  # from SIGTERM to SIGKILL
 IDLE_SECONDS, IDLE_CPU_SECONDS = 60, 1.0
@@ -93,7 +94,7 @@ def open_record(path: str | os.PathLike[str]) -> Results:
     """Open the saved check, or the record of `fxlab exec --watch`, at `path`."""
     stored = load(path)
     try:
-        children = record.of_children(Path(path), stored.header.get("run", "")).values()
+        children = watch_file.of_children(Path(path), stored.header.get("run", "")).values()
         result = verdicts.as_check(stored, [child[0] for child in children])
         wording.checked(result)  # reads every part that a page or a notebook will
     except (AttributeError, LookupError, TypeError) as error:
@@ -124,7 +125,7 @@ def _run(
     }
     arguments = {"command": command, "variables": variables, "folder": str(folder or os.getcwd())}
     with runner.server(fresh=True) as server:
-        job = Job(server, "tools.check.commands:become_fxlab", arguments, STOP_SECONDS)
+        job = Job(server, "tools.exec.commands:become_fxlab", arguments, STOP_SECONDS)
         try:
             ending = _wait(job, path, seconds, tell)
             stacks = _stacks(path)
@@ -138,7 +139,7 @@ def _run(
     if not path.exists():
         raise FxlabError(f"the job did not start: {printed.strip() or status}")
     first = load(path)
-    processes = [first[0], *(each[0] for each in record.of_children(path, first.header["run"]).values())]
+    processes = [first[0], *(each[0] for each in watch_file.of_children(path, first.header["run"]).values())]
     run = {**verdicts.summarise(processes), "printed": printed[-4000:], "stopped": ending == "time"}
     run["failure"] = _failure(run, ending, status, processes)
     if stacks:

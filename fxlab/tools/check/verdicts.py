@@ -7,9 +7,9 @@ from typing import Any
 
 from ...errors import FxlabError
 from ...results import Result, Results
+from ..watch.explanations import HOW_IT_IS_LOST
+from ..watch.watch_file import COUNTS
 from .advice import advise
-from .explanations import HOW_IT_IS_LOST
-from .record import COUNTS
 
 Run = dict[str, Any]
 EXIT_STATUS = {

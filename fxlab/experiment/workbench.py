@@ -1,0 +1,167 @@
+"""Every kind of experiment, bound to one interpreter, device and profile."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import pickle
+import tempfile
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+from ..errors import FxlabError, require_choice
+from ..processes.runner import runner_for
+from ..results import Result, Results
+from . import races, scripts, throughput
+from .dflash.devices import resolve
+from .studies import STUDIES
+
+STUDY_SECONDS = 900
+CALL = """\
+import pickle, sys, cloudpickle
+from pathlib import Path
+from fxlab.remedies import receive
+folder = {folder!r}
+sys.path.append({here!r})
+{definitions}
+Path({folder!r}, "result").write_bytes(cloudpickle.dumps(function()))
+"""
+
+
+class Workbench:
+    def __init__(
+        self, profile: str, device: str, torch: str | None = None, python: str | None = None
+    ) -> None:
+        self.profile = profile
+        self._runner = runner_for(torch, python)
+        self.environment = self._runner.environment
+        self.torch: str = self.environment["torch"]
+        self.device = resolve(device, len(self.environment["gpus"]))
+        self.takes_functions = races.takes_functions(self._runner)
+
+    @cached_property
+    def torch_folder(self) -> Path:
+        found = self._runner.call("results.environment:torch_folder", {}, timeout=60)
+        return Path(os.fsdecode(bytes(found.path)))
+
+    def on(self, torch: str) -> Workbench:
+        """The same experiments on the release `torch`, on the CPU: on("2.16.0").run("rng-rewind")."""
+        return Workbench(self.profile, "cpu", torch)
+
+    def gather(self, results: Iterable[dict[str, Any]], kind: str = "study") -> Results:
+        """Make one set of `results`, from this environment, such as gather([lab.run("rng-rewind")])."""
+        return Results(results, environment=self.environment, header={"kind": kind})
+
+    def _done(self, results: Any) -> Any:
+        """Every finished experiment passes through here."""
+        return results
+
+    def _whole(self, results: Results) -> Results:
+        """A notebook must not go on to draw conclusions from half an experiment."""
+        if self._done(results).header.get("interrupted"):
+            raise KeyboardInterrupt
+        return results
+
+    def run(self, hazard: str, remedy: races.RemedyLike = "none", **options: Any) -> Result:
+        """Force one `hazard` under one `remedy`, with fxlab.run's `options`: run("rng-rewind", "guard")."""
+        options.setdefault("device", self.device)
+        return self._done(races.run(hazard, remedy, python=self._runner.python, **options))
+
+    def script(self, script: str | Path, remedy: races.RemedyLike = "none", **options: Any) -> Result:
+        """Run a `script`, given as a path or as text, under a `remedy`: script(Path("job.py"), "guard")."""
+        return self._done(scripts.run_script(script, remedy, python=self._runner.python, **options))
+
+    def check_job(self, script: str | Path, own_rng: bool = False) -> Results:
+        """Run `fxlab check` on the file `script`, in that file's own folder: check_job("~/jobs/train.py").
+
+        With `own_rng`, the guarded run has that option.
+        """
+        from ..tools.check.runs import check
+
+        path = Path(script).expanduser().absolute()
+        return self._done(check([path.name], python=self._runner.python, folder=path.parent, own_rng=own_rng))
+
+    def matrix(self, hazards: Any = None, remedies: Any = None, **options: Any) -> Results:
+        """Force each of `hazards` under each of `remedies`, like fxlab.matrix: matrix(remedies="guard")."""
+        options.setdefault("device", self.device)
+        return self._whole(races.matrix(hazards, remedies, python=self._runner.python, **options))
+
+    def bench(
+        self, arms: Iterable[str | dict[str, Any]], repeat: int = 1, timeout: float = 900, **settings: Any
+    ) -> Results:
+        """Measure Ktok/s for each of `arms`, `repeat` times, such as bench(["guard", "eager"], slices=2).
+
+        An arm is a remedy's id, or a dict with `remedy`, a label `arm`, and values that override `settings`.
+        """
+        spelt_out = [{"remedy": arm} if isinstance(arm, str) else arm for arm in arms]
+        common = {"device": self.device, **settings}
+        return self._whole(
+            throughput.compare(
+                spelt_out, common, self.profile, python=self._runner.python, repeat=repeat, timeout=timeout
+            )
+        )
+
+    def study(
+        self, name: str, fresh: bool = False, timeout: float = STUDY_SECONDS, **arguments: Any
+    ) -> Result:
+        """Run the one-off experiment `name` with its `arguments`, such as study("census", activity="trace").
+
+        `name` is one of fxlab.experiment.studies.STUDIES. `fresh` starts a new interpreter for it.
+        """
+        require_choice("study", name.removesuffix(":perform"), STUDIES)
+        entry = f"experiment.studies.{name}" if ":" in name else f"experiment.studies.{name}:perform"
+        found = self._runner.call(entry, arguments, timeout=timeout, fresh=fresh)
+        given = {
+            key: value
+            for key, value in arguments.items()
+            if isinstance(value, (str, int)) and key != "cache_folder"
+        }
+        given |= {"device": arguments["settings"].device} if "settings" in arguments else {}
+        return self._done(Result({"study": name.partition(":")[0], **given, **found}))
+
+    def check_attention(self, rounds: int = 0, **sizes: Any) -> Result:
+        """Compare flex attention with dense attention at these `sizes`, and time `rounds` of each."""
+        throughput.require_compiler()
+        settings = throughput.make_settings(
+            self._runner, {"workload": "attention", "device": self.device, **sizes}
+        )
+        folder = throughput.kernel_cache(self._runner, settings)
+        found = self.study("attention_check", settings=settings, cache_folder=folder, rounds=rounds)
+        return Result(
+            {
+                **found,
+                "context": max(settings.lengths),
+                "sizes": dataclasses.asdict(settings) | {"lengths": list(settings.lengths)},
+            }
+        )
+
+    def sweep(self, remedy: str, every: int = 1) -> Result:
+        """Pause a compile in one of `every` functions, and work beside it: sweep("guard", every=8)."""
+        return self.study("sweep", remedy=remedy, cache_folder=self.kernel_cache(), every=every)
+
+    def kernel_cache(self) -> str:
+        throughput.require_compiler()
+        return throughput.kernel_cache(
+            self._runner, throughput.make_settings(self._runner, {"device": "cpu"})
+        )
+
+    def guarded(self, function: Callable[[], Any], *helpers: Callable[..., Any], **options: Any) -> Any:
+        """Call `function` in a new process, after guard.install(**options), and return its result.
+
+        It goes there with whatever it refers to, so `helpers` may be left out. What it prints is shown.
+        Another version of Python cannot be sent a lambda or a class. Example: lab.guarded(train)
+        """
+        with tempfile.TemporaryDirectory(prefix="fxlab-call-") as folder:
+            if self.takes_functions:
+                Path(folder, "function").write_bytes(cast(bytes, races.sendable(function, self._runner)))
+                definitions = "function = receive(Path(folder, 'function').read_bytes())"
+            else:
+                definitions = f"{scripts.as_source([function, *helpers])}\nfunction = {function.__name__}"
+            text = CALL.format(folder=folder, here=os.getcwd(), definitions=definitions)
+            result = self.script(text, "guard", remedy_options=options, timeout=STUDY_SECONDS)
+            print(result.get("printed", ""), end="")
+            if result.outcome not in ("ok", "unavailable") or not Path(folder, "result").exists():
+                raise FxlabError("\n".join([result.detail, *result.tracebacks.values()]))
+            return pickle.loads(Path(folder, "result").read_bytes())

@@ -1,0 +1,1 @@
+"""The HTML that reports, checks and notebooks share."""

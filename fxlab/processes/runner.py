@@ -1,0 +1,99 @@
+"""Run functions of this package in throwaway processes, and turn whatever becomes of them into results."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from ..errors import FxlabError
+from ..results import Result
+from .interpreters import OLDEST_TORCH, find_python
+from .jobs import START_SECONDS, ForkServer, Job
+
+
+class Runner:
+    """The experiments of one Python interpreter."""
+
+    def __init__(self, python: str) -> None:
+        self.python = python
+        self._parent: ForkServer | None = None
+        self._busy = threading.RLock()
+
+    @cached_property
+    def environment(self) -> dict[str, Any]:
+        with self.server() as server:
+            found = Job(server, "results.environment:describe", {}, START_SECONDS).answer()
+        if "outcome" in found:
+            raise FxlabError(f"{self.python} cannot run experiments: {found['detail']}")
+        if tuple(map(int, found["torch"].split(".")[:2])) < OLDEST_TORCH:
+            raise FxlabError(f"{self.python} has torch {found['torch']}; fxlab needs 2.11 or later")
+        return found
+
+    @contextlib.contextmanager
+    def server(self, fresh: bool = False) -> Iterator[ForkServer]:
+        """The parent that has imported torch; or, if `fresh`, a new one that has imported nothing."""
+        if fresh:
+            with contextlib.closing(ForkServer(self.python, preload=False)) as server:
+                yield server
+            return
+        with self._busy:
+            if self._parent is None or not self._parent.alive:
+                self.close()
+                self._parent = ForkServer(self.python, preload=True)
+            try:
+                yield self._parent
+            except BaseException:
+                self.close()  # which ends every job that is still running
+                raise
+
+    def call(
+        self,
+        entry: str,
+        arguments: dict[str, Any],
+        *,
+        timeout: float,
+        fresh: bool = False,
+        printed: bool = False,
+    ) -> Result:
+        """With `printed`, the result also has the end of what the function printed."""
+        assert self.environment  # its cost belongs to no experiment
+        start = time.perf_counter()
+        with self.server(fresh) as server:
+            answer = Job(server, entry, arguments, timeout).answer(printed)
+        return self.result(answer, time.perf_counter() - start)
+
+    def result(self, answer: dict[str, Any], seconds: float) -> Result:
+        defaults = {
+            "torch": self.environment["torch"],
+            "outcome": "ok",
+            "detail": "",
+            "seconds": round(seconds, 3),
+        }
+        return Result({**defaults, "tracebacks": {}, "timeline": [], **answer})
+
+    def close(self) -> None:
+        parent, self._parent = self._parent, None
+        if parent:
+            parent.close()
+
+
+_runners: dict[str, Runner] = {}
+
+
+def runner_for(torch: str | None = None, python: str | os.PathLike[str] | None = None) -> Runner:
+    """The runner for a torch version or an interpreter; by default, for this interpreter."""
+    executable = find_python(torch, python) if torch is not None or python is not None else sys.executable
+    return _runners.setdefault(executable, Runner(executable))
+
+
+@atexit.register
+def _close_all() -> None:
+    for runner in _runners.values():
+        runner.close()

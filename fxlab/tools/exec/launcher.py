@@ -1,0 +1,142 @@
+"""Run a script, a module or any command, with the guard and the watcher ready for when it imports torch."""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import importlib.machinery
+import os
+import pkgutil
+import runpy
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from ...errors import file_errors
+from ...processes.lifetime import die_with_parent
+from ...results.showing import say
+from ..watch.explanations import HOW_IT_IS_LOST
+from ..watch.plan import Plan
+from .arming import once_torch_is_imported, patch_torch, watch
+from .commands import command_line
+
+if TYPE_CHECKING:
+    from ..watch.watcher import Watcher
+
+PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+
+
+def launch(
+    program: str,
+    arguments: list[str],
+    *,
+    is_module: bool,
+    guarded: bool,
+    record: Path | None,
+    **options: Any,
+) -> int:
+    """`options` are the guard's. Returns the exit status."""
+    command = None if is_module else command_line([program, *arguments])
+    plan, outer = Plan(guarded, None, os.urandom(8).hex(), options), Plan.inherited()
+    is_child = record is None and outer is not None and outer.record is not None
+    if record is not None:
+        from ..watch.watch_file import own_file
+
+        plan = plan._replace(record=str(own_file(record)))
+    elif outer and is_child:  # a job that starts itself with `fxlab exec` stays watched
+        plan = plan.within(outer)
+    if guarded:
+        plan = plan._replace(unguarded_mark=_say_at_exit_if_unguarded(outer and outer.unguarded_mark))
+    watcher = (
+        watch(plan, ["-m"] * is_module + [program, *arguments], is_child)
+        if not (command and is_child)
+        else None
+    )
+    plan.pass_on()
+    if command:
+        return _run_command(command, watcher)
+
+    # Torch reads environment variables as it loads, so the script must be the one to import it.
+    once_torch_is_imported(lambda: patch_torch(plan, watcher))
+    previous_main = sys.modules["__main__"]  # noqa: F841 - its globals must outlive this call
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    sys.argv = [program, *arguments]
+    try:
+        if is_module or pkgutil.get_importer(program) is not None:  # a folder or a zip runs its __main__
+            _search_first(os.getcwd() if is_module else os.path.abspath(program))
+            runpy._run_module_as_main(program if is_module else "__main__", is_module)  # type: ignore[attr-defined]
+        else:
+            _search_first(os.path.dirname(os.path.realpath(program)))
+            _run_file(os.path.abspath(program), main)
+    except SystemExit as request:
+        if watcher:
+            watcher.record.endings.status = request.code
+        raise
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals is globals():
+            frames = frames.tb_next
+        if watcher:
+            watcher.failed(error, ends_thread=True)
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        return 1
+    return 0
+
+
+def _say_at_exit_if_unguarded(outer_mark: str | None) -> str:
+    """Returns the file that a process deletes once it has the guard. Only the outermost `exec` speaks."""
+    if outer_mark:
+        return outer_mark
+    handle, mark = tempfile.mkstemp(prefix="fxlab-unguarded-")
+    os.close(handle)
+    me, childrens_time = os.getpid(), os.times()[2:4]
+
+    def say_if_unguarded() -> None:
+        if os.getpid() == me and os.path.exists(mark):
+            os.unlink(mark)
+            if os.times()[2:4] != childrens_time:  # a lone script with no torch had nothing to guard
+                say(f"none of the job's Pythons had the guard. {HOW_IT_IS_LOST}")
+
+    atexit.register(say_if_unguarded)
+    return mark
+
+
+def _run_command(command: list[str], watcher: Watcher | None) -> int:
+    """Each Python that the command starts picks up the plan. We stay, to say if none did."""
+    child: subprocess.Popen[bytes] | None = None
+    came_early: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        if child is None:
+            came_early.append(number)
+        elif number != signal.SIGINT or not os.isatty(0):  # a terminal sends Ctrl-C to the child as well
+            child.send_signal(number)
+
+    for number in (getattr(signal, name) for name in PASSED_ON):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which the command must inherit
+            signal.signal(number, pass_on)
+    with file_errors(f"cannot run {command[0]!r}"):
+        child = subprocess.Popen(command, close_fds=False, preexec_fn=die_with_parent)
+    for number in came_early:
+        child.send_signal(number)
+    status = child.wait()
+    if watcher:
+        watcher.record.endings.status = status
+    return status if status >= 0 else 128 - status
+
+
+def _search_first(folder: str) -> None:
+    if not sys.flags.safe_path:
+        sys.path[0] = folder
+
+
+def _run_file(path: str, main: ModuleType) -> None:
+    vars(main).update(
+        __file__=path, __cached__=None, __loader__=importlib.machinery.SourceFileLoader("__main__", path)
+    )
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))

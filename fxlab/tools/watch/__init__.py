@@ -1,0 +1,1 @@
+"""The watcher, which runs inside a job and notes what its threads do to each other. It needs only torch."""

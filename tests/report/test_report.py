@@ -1,0 +1,222 @@
+"""The report's machinery, on notebooks small enough to fail on purpose."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+
+import nbformat
+import psutil
+import pytest
+from conftest import ROOT, fxlab, run_python
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
+
+from fxlab import load
+from fxlab.notebook.parameters import validate
+from fxlab.processes.jobs import wait_until
+from fxlab.report.jupyter import shipped_notebooks
+from fxlab.report.schedule import untimed
+from fxlab.report.sharing import share_notebook
+
+
+@pytest.fixture
+def notebook(tmp_path):
+    def write(name, *code):
+        cells = [new_markdown_cell(f"# About {name}\n\nSee [good](good.ipynb)."), *map(new_code_cell, code)]
+        nbformat.write(
+            new_notebook(cells=cells, metadata={"language_info": {"name": "python"}}),
+            tmp_path / f"{name}.ipynb",
+        )
+        return tmp_path / f"{name}.ipynb"
+
+    return write
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_failures_show_and_do_not_stop_the_rest(notebook, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    (out / "mine.txt").write_text("keep")
+    (decoy := tmp_path / "jupyter" / "kernels" / "python3").mkdir(parents=True)
+    (decoy / "kernel.json").write_text('{"argv": ["false"], "display_name": "decoy", "language": "python"}')
+    paths = [
+        notebook("bad", "raise KeyError('<planted>')", "1"),
+        notebook("quits", "import sys; sys.exit(0)", "1"),
+        notebook("dies", "import os; os._exit(1)"),
+        notebook("good", "6 * 7"),
+    ]
+    done = fxlab("report", *paths, "-o", out, env={"JUPYTER_PATH": str(tmp_path / "jupyter")})
+    assert done.returncode == 1
+    assert "failed: bad, quits, dies" in done.stderr
+    assert all("&lt;planted&gt;" in (out / name).read_text() for name in ("index.html", "bad.html"))
+    assert ">42<" in (out / "good.html").read_text()
+
+    before = contents(out)
+    slow = notebook("slow", f"open({str(tmp_path / 'started')!r}, 'w').close(); import time; time.sleep(600)")
+    process = subprocess.Popen([sys.executable, "-m", "fxlab", "report", slow, "-o", out])
+    assert wait_until((tmp_path / "started").exists, 120)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(120) == 130
+    assert contents(out) == before
+
+    assert fxlab("report", paths[-1], "--single-file", "-o", out).returncode == 0
+    assert sorted(path.name for path in contents(out)) == [".fxlab-report.json", "index.html", "mine.txt"]
+    page = (out / "index.html").read_text()
+    assert all(part in page for part in ('href="#good"', 'id="good"', ">42<", 'id="bad"'))
+
+
+def test_naming_a_notebook_keeps_the_other_pages_and_their_results(notebook, tmp_path):
+    keeps = (
+        "import os, fxlab.results as r; r.Results([{'n': 1}]).save(os.environ['FXLAB_RESULTS'] + '/n.json')"
+    )
+    assert fxlab("report", notebook("first", keeps), notebook("good", "6 * 7"), cwd=tmp_path).returncode == 0
+    assert fxlab("report", notebook("good", "6 * 9"), cwd=tmp_path).returncode == 0
+    out = tmp_path / "reports"
+    assert ">54<" in (out / "good.html").read_text()
+    assert "<title>About first" in (out / "first.html").read_text()  # and not "Parameters"
+    assert all(link in (out / "index.html").read_text() for link in ("first.html", "good.html", "n.json"))
+    assert load(out / "results" / "n.json")[0].n == 1
+
+
+@pytest.mark.parametrize("host", ["fxlab", "lab", "guard", "tbody", "gpu-17"])
+def test_scrubbing_hides_a_host_and_spares_our_words_and_markup(monkeypatch, host):
+    monkeypatch.setattr(socket, "gethostname", lambda: host)
+    ours = "import fxlab.guard; lab.check()"
+    data = {"text/html": f'<table><tbody class="tbody">{ours} me@{host} /srv/me/a.py</tbody></table>'}
+    made = new_notebook(cells=[new_code_cell(ours, outputs=[new_output("display_data", data)])])
+    share_notebook(made)
+    assert made.cells[0].source == ours
+    shared = made.cells[0].outputs[0].data["text/html"]
+    assert shared == f'<table><tbody class="tbody">{ours} me@HOST …/a.py</tbody></table>'
+
+
+def test_an_interrupt_keeps_what_had_finished(tmp_path):
+    code = """if True:
+        from IPython import InteractiveShell
+        shell = InteractiveShell.instance()
+        shell.run_cell("from fxlab.notebook.lab import Lab; lab = Lab('quick', 'cpu', '', '')")
+        shell.run_cell("lab.matrix('nested-trace', ['none', 'guard']); raise KeyboardInterrupt")
+        assert [result.remedy for result in shell.user_ns["lab"].finished] == ["none", "guard"]
+        shell.run_cell("raise KeyboardInterrupt")
+        assert shell.user_ns["lab"].finished == []
+    """
+    done = run_python(sys.executable, "-c", code, env={"IPYTHONDIR": str(tmp_path)})
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_log_notebook_says_where_it_looked(tmp_path):
+    notebook = ROOT / "notebooks" / "08_read_a_crash_log.ipynb"
+    done = run_python(
+        sys.executable, "-m", "papermill", notebook, "o.ipynb", "-p", "log", "a.log", cwd=tmp_path
+    )
+    assert f"looked for {tmp_path / 'a.log'}" in done.stderr
+    validate({"profile": "quick", "device": "cpu", "torch_version": "", "log": tmp_path})
+
+
+def test_only_untimed_notebooks_share_the_machine(notebook):
+    paths = [*shipped_notebooks(), notebook("01_mine")]
+    assert {path.stem for path in set(paths) - set(untimed(paths, "quick", "cpu"))} == {
+        "07_throughput",
+        "11_match_processes",
+        "13_background_compile",
+        "01_mine",
+    }
+    assert untimed(paths, "full", "cpu") == untimed(paths, "quick", "cuda") == []
+
+
+def in_lanes(paths, folder):
+    code = """if True:
+        import json, sys
+        from pathlib import Path
+        from fxlab.report.jupyter import use_own_kernel
+        from fxlab.report.schedule import run_all
+        use_own_kernel()
+        folder, *paths = map(Path, sys.argv[1:])
+        print(json.dumps([[page.name, page.error] for page in run_all(paths, paths[::-1], {}, folder)]))
+    """
+    folder.mkdir()
+    return subprocess.Popen([sys.executable, "-c", code, folder, *paths], stdout=subprocess.PIPE)
+
+
+def test_paired_notebooks_overlap_keep_their_order_and_fail_alone(notebook, tmp_path):
+    def meets(mine, theirs):
+        return notebook(
+            mine,
+            "import os; from fxlab.processes.jobs import wait_until",
+            f"open({str(tmp_path / mine)!r}, 'w').close()",
+            f"assert wait_until(lambda: os.path.exists({str(tmp_path / theirs)!r}), 120)",
+        )
+
+    paths = [notebook("kills", "import os; os.kill(os.getppid(), 9)"), meets("a", "b"), meets("b", "a")]
+    pages = json.loads(in_lanes(paths, tmp_path / "out").communicate(timeout=300)[0])
+    killed = "the process that ran it was stopped, with status -9"
+    assert pages == [["kills", killed], ["a", None], ["b", None]]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_stopping_paired_notebooks_leaves_no_process(notebook, tmp_path, number):
+    names = ("a", "b", "never")
+    paths = [
+        notebook(n, f"open({str(tmp_path / n)!r}, 'w').close(); import time; time.sleep(600)") for n in names
+    ]
+    process = in_lanes(paths[::-1], tmp_path / "out")
+    assert wait_until(lambda: (tmp_path / "a").exists() and (tmp_path / "b").exists(), 120)
+    family = psutil.Process(process.pid).children(recursive=True)
+    assert len(family) >= 4
+    process.send_signal(number)
+    process.wait(120)
+    _, alive = psutil.wait_procs(family, 30)
+    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+    assert not (tmp_path / "never").exists()
+
+
+def test_a_users_file_is_never_overwritten(notebook, tmp_path):
+    (tmp_path / "index.html").write_text("mine")
+    done = fxlab("report", notebook("good", "1"), "-o", tmp_path)
+    assert (done.returncode, (tmp_path / "index.html").read_text()) == (2, "mine")
+    assert "not written by fxlab" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("profle", "full", "unknown parameter 'profle'"),
+        ("profile", "fast", "unknown profile 'fast'"),
+        ("torch_version", "2.20", "torch_version must be text"),
+    ],
+)
+def test_plain_papermill_names_a_bad_parameter(tmp_path, name, value, message):
+    command = [
+        sys.executable,
+        "-m",
+        "papermill",
+        ROOT / "notebooks" / "01_read_the_source.ipynb",
+        "out.ipynb",
+    ]
+    done = subprocess.run(
+        [*command, "-p", name, value], cwd=tmp_path, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 1
+    assert message in done.stderr
+
+
+def test_notebook_10_runs_a_script_in_its_own_folder_and_writes_its_page(script, tmp_path):
+    job = script("print(open('beside.txt').read())")
+    (tmp_path / "beside.txt").write_text("found beside the script")
+    (tmp_path / "elsewhere").mkdir()
+    parameters = ["-p", "script", job, "-p", "output", tmp_path / "page"]
+    command = ["-m", "papermill", ROOT / "notebooks" / "10_check_your_script.ipynb", "out.ipynb", *parameters]
+    done = run_python(sys.executable, *command, cwd=tmp_path / "elsewhere")
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "found beside the script" in (tmp_path / "page" / "check.html").read_text()
+
+
+def test_a_report_of_some_notebooks_says_what_it_left_out_and_has_no_dead_next(tmp_path):
+    assert fxlab("report", "--device", "cpu", "01", cwd=tmp_path).returncode == 0
+    index, page = (
+        (tmp_path / "reports" / f"{name}.html").read_text() for name in ("index", "01_read_the_source")
+    )
+    assert "leaves out these notebooks: 00_findings, 02_reproduce_the_race" in index and "<p>Next" not in page

@@ -1,0 +1,233 @@
+"""`fxlab check --as-is`, the rule for shared generators, and what the check says."""
+
+import json
+import re
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, fxlab, release, run_python
+from jobs import HEAD
+
+from fxlab import FxlabError
+from fxlab.results.privacy import scrub
+from fxlab.tools.check.runs import check, open_record
+from fxlab.tools.watch import wording
+
+SCRIPTS = ROOT / "tests" / "tools" / "scripts"
+OWN_RNG = "`import fxlab.guard; fxlab.guard.install(own_rng=True)`"
+
+
+def found_in(result):
+    return {(finding["kind"], finding.get("generator")) for finding in result.findings}
+
+
+@pytest.mark.parametrize(
+    ("name", "own_rng", "found", "advice"),
+    [
+        ("compiled_checkpoint_dropout", False, {("checkpoint-mismatch", "cpu")}, OWN_RNG),
+        ("same_seed_then_barrier", False, {("seed-clash", "cpu")}, OWN_RNG),
+        ("seeds_numpy_too", True, {("seed-clash", "numpy")}, "numpy.random.default_rng"),
+        ("precision_blocks_overlap", False, {("setting-left", None)}, "Set that setting once"),
+        ("spectral_norm_beside_idle_thread", False, set(), "covers only"),
+    ],
+)
+def test_a_job_from_the_field(name, own_rng, found, advice):
+    (result,) = check([str(SCRIPTS / f"{name}.py")], guarded_only=True, own_rng=own_rng)
+    assert (result.verdict, found_in(result)) == ("still-at-risk" if found else "nothing-found", found)
+    assert advice in result.advice[0] and ("own_rng" in str(result.advice)) == (advice == OWN_RNG)
+
+
+@pytest.mark.parametrize(
+    ("how", "status", "said"),
+    [
+        ("whole", 0, "Patches missing: none"),
+        ("narrowed", 1, "missing: tracing_flag."),
+        ("forgotten", 1, "no guard"),
+    ],
+)
+def test_as_is_sees_only_the_jobs_own_guard(how, status, said):
+    done = fxlab("check", "--as-is", SCRIPTS / "guards_itself.py", how)
+    assert (done.returncode, said in done.stdout) == (status, True), done.stdout
+    assert ("fxlab.guard.install()`" in done.stdout, "plain run," in done.stdout) == (bool(status), False)
+
+
+@pytest.mark.parametrize("as_is", [True, False])
+def test_a_copy_of_the_guard_in_another_package_is_seen_and_its_run_is_not_called_plain(script, as_is):
+    text = (SCRIPTS / "guards_itself.py").read_text().replace("fxlab.guard", "theirs.fix")
+    job = script(text.replace("install(", "install(strict=True, own_rng=True, "))
+    shutil.copytree(ROOT / "fxlab" / "guard", job.parent / "theirs" / "fix")
+    (result,) = check([str(job), "whole"], as_is=as_is)
+    assert (result.verdict, [*result.runs]) == ("nothing-found", ["as-is"] if as_is else ["as-is", "guarded"])
+    assert "installed `theirs.fix`. Options: own_rng." in wording.checked(result)
+
+
+EVALUATES = """
+def evaluate():
+    with torch.random.fork_rng():
+        torch.rand(1)
+beside(lambda: torch.rand(1), evaluate)
+"""
+SPECTRAL_NORM_AND_DROPOUT = """
+block = nn.Sequential(nn.utils.spectral_norm(nn.Linear(32, 32)), nn.Dropout(), nn.Tanh())
+beside(int, lambda: checkpoint(block, torch.randn(4, 32), use_reentrant=False).sum().backward())
+"""
+SEEDS_UNDER_A_LOCK = """
+lock = threading.Lock()
+def request():
+    with lock:
+        random.seed(1), random.random()
+together(request, request)
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "found"),
+    [
+        (EVALUATES, {("draws-rewound", "cpu")}),
+        ("beside(random.random, lambda: random.seed(1))", {("seed-clash", "python")}),
+        ("beside(random.random, lambda: random.setstate(random.getstate()))", {("draws-rewound", "python")}),
+        (SPECTRAL_NORM_AND_DROPOUT, set()),
+        (SEEDS_UNDER_A_LOCK, set()),
+    ],
+    ids=["fork_rng", "python's seed", "python's restore", "state of its own", "under a lock"],
+)
+def test_any_write_to_a_shared_generator(script, text, found):
+    (result,) = check([str(script(HEAD + text))], as_is=True)
+    assert found_in(result) == found
+
+
+def test_following_the_advice_passes_the_gate_and_says_that_the_clash_is_gone(script):
+    job = "import torch\n{}\n" + re.sub("fast = .*", "", HEAD)
+    job += "beside(lambda: torch.rand(1), lambda: torch.manual_seed(0))"
+    (before,) = check([str(script(job.format("")))], as_is=True)
+    (line,) = re.findall(r"`(import .*?)`", " ".join(before.advice))
+    (after,) = check([str(script(job.format(line)))], as_is=True)
+    assert (before.verdict, after.verdict) == ("at-risk", "nothing-found")
+    assert "No seed or restore" in after.detail and "new input" not in str(after.advice)
+
+
+def test_a_launch_script_that_loses_the_guard_is_named_first(script, tmp_path):
+    script("import torch", "job.py")
+    script(f"export PYTHONPATH=$PWD\n{sys.executable} job.py\n", "run.sh")
+    assert "none of the job's Pythons had the guard" in fxlab("exec", "run.sh", cwd=tmp_path).stderr
+    (result,) = check(["run.sh"], folder=tmp_path, guarded_only=True)
+    assert (result.verdict, result.detail[:25]) == ("no-overlap", "None of the job's Pythons")
+    assert "PYTHONPATH=$PWD:$PYTHONPATH" in result.advice[0]
+
+
+def test_a_python_that_is_too_old_says_so_and_rules_out_an_all_clear(script, tmp_path):
+    """A stand-in: this Python says that it is 3.10 while our sitecustomize runs."""
+    script("import sys\nif 'old.py' in sys.argv: sys.version_info = (3, 10)", "sitecustomize.py")
+    script("pass", "old.py")
+    job = script("import subprocess, sys, torch; subprocess.run([sys.executable, 'old.py'])")
+    done = fxlab("exec", "--record", "r.json", job, cwd=tmp_path, env={"PYTHONPATH": f"{ROOT}:{tmp_path}"})
+    assert "older than Python 3.11, so it runs without the guard" in done.stderr
+    assert open_record(tmp_path / "r.json")[0].verdict == "watched: invalid"
+
+
+def test_a_worker_that_does_not_see_the_main_threads_limit_is_told_so(each_torch, script):
+    job = script("""
+        import threading, torch
+        torch._dynamo.config.recompile_limit = 9
+        fast = torch.compile(lambda x: x + 1, backend="eager", dynamic=False)
+        worker = threading.Thread(target=lambda: [fast(torch.ones(n)) for n in range(2, 12)])
+        worker.start(), worker.join(120)
+    """)
+    (result,) = check([str(job)], guarded_only=True, python=each_torch.python)
+    differs = release(each_torch) != "2.11"
+    assert ("The main thread set 9" in result.findings[0]["what"]) == differs
+    assert ("inside each worker" in result.advice[0]) == differs
+
+
+def test_failures_are_counted_by_thread_and_a_huge_message_is_cut(script):
+    job = script("""
+        import torch
+        from concurrent.futures import ThreadPoolExecutor
+        def fail(size):
+            raise ValueError("x" * size)
+        for name, sizes in (("a", [1] * 120), ("b", [1, 1, 70 << 20])):
+            with ThreadPoolExecutor(1, name) as pool:
+                [pool.submit(fail, size) for size in sizes]
+    """)
+    (result,) = check([str(job)], as_is=True)
+    text = wording.checked(result)
+    assert "(122 times: 120 on a_0, 2 on b_0)" in text and "characters cut ...]" in text
+    assert len(json.dumps(result)) < 1e6
+
+
+def test_inductors_own_traces_stay_out_of_the_timeline(script):
+    (result,) = check(
+        [str(script("import torch\ntorch.compile(lambda x: x @ x)(torch.ones(2, 2))"))], as_is=True
+    )
+    assert 2 <= len(result.runs["as-is"]["timeline"]) <= 8
+
+
+@pytest.mark.fast
+def test_no_line_of_fxlabs_is_given_as_the_users(tmp_path):
+    (tmp_path / "turn_lock.py").touch()
+    files = ["/app/train.py", ROOT / "fxlab/results/stacks.py", "/link/fxlab/paths.py", tmp_path / "waits.py"]
+    stack = [wording.FrameSummary(str(file), 3, "f") for file in files]
+    assert wording.users_line(stack) == "/app/train.py:3: "
+
+
+@pytest.mark.fast
+def test_folder_names_under_the_home_directory_are_not_shared():
+    home = Path.home()
+    text = f'File "{home}/Big Client/v1.2/train.py", in {home}/acme/run.py:3: -o {home}/acme/secret done'
+    assert scrub(text, every_path=True) == 'File "…/train.py", in …/run.py:3: -o … done'
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize("kind", ["watch", "check"])
+@pytest.mark.parametrize("result", [{}, {"timeline": 3, "failures": [1], "findings": [1], "verdict": ""}])
+def test_a_malformed_record_gets_a_clear_error(tmp_path, kind, result):
+    (tmp_path / "r.json").write_text(
+        json.dumps({"format": 1, "kind": kind, "environment": {}, "results": [result]})
+    )
+    with pytest.raises(FxlabError, match="is damaged"):
+        open_record(tmp_path / "r.json")
+
+
+def test_a_file_that_does_not_fit_in_memory_gets_a_clear_error(tmp_path):
+    (tmp_path / "r.json").write_text(
+        '{"format": 1, "environment": {}, "results": [' + "{}," * 8_000_000 + "{}]}"
+    )
+    done = run_python(
+        sys.executable,
+        *("-c", "import fxlab; fxlab.load('r.json')"),
+        cwd=tmp_path,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30)),
+    )
+    assert done.stderr.splitlines()[-1].endswith("FxlabError: there is not enough memory to read r.json")
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGINT"])
+def test_a_signal_to_exec_reaches_its_command(script, name):
+    # Bash can lose a SIGINT that comes while it starts a program, so the script waits in a builtin.
+    job = script(f"trap 'exit 9' {name[3:]}\necho ready\nfor i in {{1..600}}; do read -t 0.1; done", "run.sh")
+    command = [sys.executable, "-m", "fxlab", "exec", job]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.send_signal(getattr(signal, name))
+        assert process.wait(60) == 9
+
+
+def test_a_signal_that_comes_while_exec_starts_its_command_is_not_lost(script):
+    launcher = script("""
+        import signal, subprocess, sys
+        from fxlab.cli import main
+
+        class Signalled(subprocess.Popen):
+            def __init__(self, *arguments, **options):
+                super().__init__(*arguments, **options)
+                signal.raise_signal(signal.SIGTERM)
+
+        subprocess.Popen = Signalled
+        sys.exit(main(["exec", "sleep", "5"]))
+    """)
+    assert run_python(sys.executable, launcher).returncode == 128 + signal.SIGTERM
