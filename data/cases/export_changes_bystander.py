@@ -1,6 +1,5 @@
-"""An eager convolution and math.pow must give the same results while another thread exports."""
+"""An eager convolution must use the same kernel while another thread exports."""
 
-import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,7 +22,7 @@ conv, image = torch.nn.Conv2d(16, 16, 3), torch.randn(4, 16, 32, 32)
 
 def observe():
     backends = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
-    return conv(image).double().sum().item(), repr(math.pow(2, 3)), backends
+    return conv(image).double().sum().item(), backends
 
 
 before = observe()

@@ -18,6 +18,8 @@ from typing import Any, Literal, NamedTuple
 from . import review, rewriting, waits  # noqa: F401 - waits is read through _first_copy()
 from .edits import CannotApply, Edits, NotNeeded
 
+# Written here, so that a copy of this folder says which release it came from.
+__version__ = "0.4.0"
 __all__ = ["CannotApply", "diff", "install", "status", "uninstall", "waits_given_up"]
 
 # Each name is a module here with an apply(edits).
@@ -31,6 +33,10 @@ _PATCHES = (
     "config_layers",
     "duplicate_compiles",
     "global_settings",
+    "stale_graphs",
+    "checkpoints",
+    "limit_per_gpu",
+    "export_isolation",
     "anomaly_mode",
     "fullgraph_count",
     "export_load",
@@ -42,8 +48,13 @@ _PATCHES = (
     "cuda_graph_steps",
     "device_guard",
 )
-# Without its own flag, a thread would still take another thread's trace for its own.
-_NEEDS = {"module_calls": "tracing_flag", "take_turns": "tracing_flag"}
+_NEEDS = {
+    # Without its own flag, a thread would still take another thread's trace for its own.
+    "module_calls": ["tracing_flag"],
+    "take_turns": ["tracing_flag"],
+    # A thread waits for an export by queueing behind it.
+    "export_isolation": ["take_turns", "tracing_flag"],
+}
 # A process may hold several copies of this folder. The first to be installed does the work of them all.
 _FIRST_COPY = "the installed copy of fxlab.guard"
 
@@ -82,7 +93,7 @@ def install(
     """
     wanted = _known(_PATCHES if only is None else only)
     unwanted = _known(skip)
-    wanted += [_NEEDS[name] for name in wanted if name in _NEEDS]
+    wanted += [needed for name in wanted for needed in _NEEDS.get(name, ())]
     names = [name for name in _PATCHES if name in wanted and name not in unwanted]
     if own_rng:
         names.append("own_rng")

@@ -34,11 +34,11 @@ _inboxes: dict[int, list[tuple[object, object, Any]]] = {}
 # By guard manager: the thread that compiled the graph, and the region of the cache that it is for.
 # The reference to the thread is weak, because a Thread object may hold a finished trial's data.
 _origins: weakref.WeakKeyDictionary[Any, tuple[object, int]] = weakref.WeakKeyDictionary()
-_region = getattr(eval_frame, "get_eval_frame_isolate_recompiles_id", lambda: -1)
+region = getattr(eval_frame, "get_eval_frame_isolate_recompiles_id", lambda: -1)
 
 
 def apply(edits: Edits) -> None:
-    _never_matching()  # fail now, and not in the middle of a compile, if this torch cannot build one
+    never_matching()  # fail now, and not in the middle of a compile, if this torch cannot build one
     edits.described.append("adds an entry that never matches to dynamo's cache, each time it reuses a graph")
     listening = {BODY: "with _guard_listening(): ..."}
     rewrite(edits, convert_frame, "CatchErrorsWrapper.__call__", listening, _guard_listening=_listening)
@@ -57,7 +57,7 @@ def _listening() -> Iterator[None]:
 
 def _announce(result: Any, converter: Any, frame: Any) -> Any:
     if result.guarded_code is not None and not converter._export:
-        _origins[result.guarded_code.guard_manager] = weakref.ref(threading.current_thread()), _region()
+        _origins[result.guarded_code.guard_manager] = weakref.ref(threading.current_thread()), region()
         for inbox in list(_inboxes.values()):
             inbox.append((frame.f_code, _backend(converter), result.guarded_code))
     return result
@@ -68,11 +68,11 @@ def _reuse(converter: Any, frame: Any) -> Any:
     me, code = weakref.ref(threading.current_thread()), frame.f_code
     cached = [(code, entry.backend, entry) for entry in eval_frame._debug_get_cache_entry_list(code)]
     for original, backend, graph in _inboxes.get(threading.get_ident(), []) + cached:
-        thread, region = _origins.get(graph.guard_manager, (me, None))
-        if thread == me or region != _region() or original is not code or converter._export:
+        thread, its_region = _origins.get(graph.guard_manager, (me, None))
+        if thread == me or its_region != region() or original is not code or converter._export:
             continue
         if backend == _backend(converter) and graph.guard_manager.check(frame.f_locals):
-            return used_once(graph)
+            return _used_once(graph)
     return None
 
 
@@ -82,20 +82,21 @@ def _backend(wrapper: Any) -> Any:
     return wrapper
 
 
-def used_once(graph: Any) -> Any:
+def _used_once(graph: Any) -> Any:
     """Dynamo caches whatever a compile returns, so this code comes with guards that never pass."""
-    return wrap_guarded_code(
-        GuardedCode(graph.code, _never_matching(), graph.compile_id, graph.trace_annotation)
-    )
+    guards = never_matching()
+    # An entry tied to an object that the frame lacks does not count towards recompile_limit.
+    guards.id_matched_objs = {SPENT: weakref.ref(GuardedCode)}
+    return wrap_guarded_code(GuardedCode(graph.code, guards, graph.compile_id, graph.trace_annotation))
 
 
-def _never_matching() -> Any:
+def never_matching() -> Any:
+    """Return dynamo's guards for a cache entry that serves only the call that made it."""
     guards = GuardManagerWrapper()
     guards.root.add_lambda_guard(lambda _: False, ["fxlab.guard: this entry served one call"], None)
     guards.global_scope, guards.closure_vars = {"G": {}}, {}
     guards.diff_guard_root = guards.root
-    # An entry tied to an object that the frame lacks does not count towards recompile_limit.
-    guards.id_matched_objs = {SPENT: weakref.ref(GuardedCode)}
+    guards.id_matched_objs = {}
     return guards
 
 

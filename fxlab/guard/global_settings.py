@@ -13,15 +13,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._dynamo import convert_frame, guards
+from torch._dynamo import convert_frame
 
-from .duplicate_compiles import used_once
+from . import retracing
 from .edits import CannotApply, Edits
 from .rewriting import BODY, rewrite
 from .waits import TimedLock
-from .warning import warn
 
-ATTEMPTS = 3
 # How torch's releases write each setting back.
 WRITE_BACKS = {
     "torch.set_default_dtype": "dtype",
@@ -61,18 +59,7 @@ def apply(edits: Edits) -> None:
     for module, name in SETTERS:
         rewrite(edits, module, name, announcing, **hooks)
 
-    retrying = {
-        BODY: "for attempt in _guard_attempts():\n with attempt: ...",
-        "_compile(": "attempt.settle(...)",
-    }
-    rewrite(edits, convert_frame, "ConvertFrameAssert.__call__", retrying, _guard_attempts=_attempts)
-    # Dynamo asserts that a new graph's guards pass, which they cannot once a setting has moved.
-    excused = {"self.guard_manager.check(": "... or _guard_has_moved()"}
-    rewrite(edits, guards, "CheckFunctionManager.__init__", excused, _guard_has_moved=_has_moved)
-
-
-def _has_moved() -> bool:
-    return any(heard for thread, heard in list(_listeners.values()) if thread == threading.get_ident())
+    retracing.enable(edits)
 
 
 def _values() -> dict[str, object]:
@@ -94,6 +81,9 @@ def _announcing() -> Iterator[None]:
         for thread, heard in list(_listeners.values()):
             if thread != threading.get_ident():
                 heard.update(changed)
+        for attempt in retracing.under_way.copy() if changed else ():
+            if attempt.thread != threading.get_ident():
+                attempt.changed.add("a process-wide setting")
 
 
 @contextlib.contextmanager
@@ -114,36 +104,3 @@ def _unless_changed(name: str, changed_elsewhere: set[str], setter: Any) -> Any:
                 setter(*args, **kwargs)
 
     return write_back
-
-
-class _Moved(Exception):
-    pass
-
-
-class _Attempt:
-    """One try at a compile. Leaving the block with an error, after a setting moved, leads to the next try."""
-
-    def __init__(self, is_last: bool) -> None:
-        self.is_last, self._listening = is_last, _changes_elsewhere()
-
-    def __enter__(self) -> None:
-        self.moved = self._listening.__enter__()
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        self._listening.__exit__(None, None, None)
-        return isinstance(error, Exception) and bool(self.moved) and not self.is_last
-
-    def settle(self, result: Any) -> Any:
-        if result.guarded_code is None or not self.moved:
-            return result
-        if not self.is_last:
-            raise _Moved
-        warn(
-            "another thread keeps changing a process-wide setting, so a graph is not kept. "
-            "Change such settings before your threads start."
-        )
-        return used_once(result.guarded_code)
-
-
-def _attempts() -> list[_Attempt]:
-    return [_Attempt(is_last=number == ATTEMPTS) for number in range(1, ATTEMPTS + 1)]

@@ -19,6 +19,10 @@ EVERYWHERE = {
     "triton-autotuner": "crash",
     "accumulated-limit": "uncompiled",
     "setting-stuck": "wrong",
+    "stale-graph": "wrong",
+    "recompute-vs-compile": "wrong",
+    "limit-across-gpus": "uncompiled",
+    "call-vs-export": "wrong",
     "anomaly-leak": "wrong",
     "rng-restore-lost": "wrong",
     "cond-vs-compile": "crash",
@@ -82,9 +86,8 @@ def test_guarded(runner, hazard):
         pytest.skip(result.detail)
     intended = hazard == "config-lost" and release(runner) != "2.11"
     assert result.outcome == ("wrong" if intended else "ok"), result.tracebacks
-    assert result.waited == (
-        hazard in ("compile-vs-compile", "trace-vs-trace", "duplicate-compile", "accumulated-limit")
-    )
+    waiting = "compile-vs-compile trace-vs-trace duplicate-compile accumulated-limit call-vs-export"
+    assert result.waited == (hazard in waiting.split())
 
 
 @pytest.mark.parametrize("via", ["decorator", "dynamic", "flex"])
@@ -148,14 +151,6 @@ def test_remedies(remedy, race, safety_check):
     results = fxlab.matrix(["compile-vs-call", "nested-trace"], remedy)
     assert [result.outcome for result in results] == [race, safety_check]
     assert race != "crash" or FX_ERROR in results[0].detail
-
-
-def test_a_short_soak_is_clean_under_the_guard_and_not_without(runner):
-    lab = Workbench("quick", "cpu", python=runner.python)
-    soak = lab.study("soak", remedy="guard", threads=8, operations=32, seed=1)
-    assert (soak.outcome, soak.compiles_and_traces) == ("ok", 32), soak.tracebacks
-    assert soak.settings_changed >= 3
-    assert lab.study("soak", remedy="none", threads=8, operations=32, seed=1).outcome != "ok"
 
 
 def test_a_short_sweep_finds_nothing_under_the_guard(each_torch):

@@ -29,9 +29,11 @@ ALL = "2.11 2.13 2.16"
 FIXED = {
     "anomaly_mode_deadlock": (ALL, "hang"),
     "block_mask_beside_compile": ("2.13 2.16", "KeyError: 'custom'"),
+    "checkpoint_picks_other_graph": (ALL, "CheckpointError"),
     "config_patch_decorator": ("2.11", "prior should be empty"),
     "cudagraph_step_ended": (ALL, "[True]"),
     "dtype_stuck_after_load": (ALL, "afterwards: torch.bfloat16"),
+    "eval_during_compile": (ALL, "dropout stays on"),
     "fork_during_trace": (ALL, "module is not installed"),
     "graphmodule_copied_during_compile": (ALL, "wrong"),
     "leaf_function_swaps_module": (ALL, "wrong"),
@@ -54,7 +56,6 @@ OPEN = {
     "annotate_round_a_pool": ("", "wrong"),
     "buffer_beside_export": (ALL, "OrderedDict mutated during iteration"),
     "checkpoint_dropout_gradient": (ALL, "wrong"),
-    "checkpoint_picks_other_graph": (ALL, "CheckpointError"),
     "compile_during_import": (ALL, "hang"),
     "compiled_autograd_switched_off": (ALL, "the backward ran without compiled autograd"),
     "division_error_changes_thread": ("2.13 2.16", "divisions by zero returned"),
@@ -101,14 +102,6 @@ def test_passes_guarded(each_torch, name):
 @pytest.mark.parametrize("name", ["seed_in_each_thread", "checkpoint_dropout_gradient"])
 def test_passes_with_own_rng(each_torch, name):
     assert failure(each_torch, name, "guard", own_rng=True) == ""
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_fixed_choice_of_dynamic_is_the_way_round_a_recompute_that_picks_another_graph(each_torch, dynamic):
-    text = cases()["checkpoint_picks_other_graph"].read_text()
-    text = text.replace('backend="aot_eager"', f'backend="aot_eager", dynamic={dynamic}')
-    result = run_script(text, "guard", python=each_torch.python)
-    assert result.outcome == "ok", result.detail
 
 
 @pytest.mark.parametrize("name", sorted({*HARMLESS, *FIXED}))

@@ -6,7 +6,7 @@ import sys
 import pytest
 from conftest import ROOT, fxlab, run_python
 
-from fxlab import guard, run
+from fxlab import __version__, guard, run
 from fxlab.experiment.hazards import NEEDED_FOR
 from fxlab.experiment.scripts import run_script
 
@@ -23,6 +23,17 @@ getattr(torch._C, "_ensureCUDADeviceGuardSet", int)()
 from promises.{module} import {function}
 {function}()
 os._exit(0)  # some cases leave threads waiting
+"""
+
+ONE_NAME_EACH = """
+from fxlab import guard
+from fxlab.guard.edits import Edits
+plain_set = Edits.set
+def set_once(edits, owner, name, value):
+    assert not name.startswith("_guard_") or vars(owner).get(name, value) is value, (owner, name)
+    plain_set(edits, owner, name, value)
+Edits.set = set_once
+guard.install(own_rng=True, release_gil=True, strict=True)
 """
 
 
@@ -48,6 +59,15 @@ def test_each_patch_explains_itself(patch):
     assert all(
         f"\n{part}: " in text.replace("Triton:", "Torch:") for part in ("Torch", "Fails", "Change", "Assumes")
     )
+
+
+def test_no_two_patches_give_one_name_to_different_hooks(runner):
+    result = run_script(ONE_NAME_EACH, python=runner.python)
+    assert result.outcome == "ok", result.detail
+
+
+def test_a_copy_of_the_guard_knows_its_release():
+    assert guard.__version__ == __version__ and f"## {__version__}" in (ROOT / "CHANGELOG.md").read_text()
 
 
 def test_the_command_tries_every_patch_and_prints_the_diff(runner):

@@ -28,6 +28,25 @@ def print_vs_export(stage: Stage) -> None:
     stage.overlap(holder, bystander)
 
 
+def call_vs_export(stage: Stage) -> None:
+    """An export puts fake tensors in the place of the model's own weights."""
+
+    class Model(torch.nn.Linear):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            if x is not request:
+                stage.park("in export")
+            return super().forward(x)
+
+    def bystander() -> None:
+        stage.note("calls the model", "begin")
+        answer = model.forward(request)
+        stage.note("calls the model", "end")
+        stage.require(type(answer) is torch.Tensor, f"the model's answer is a {type(answer).__name__}")
+
+    model, request = Model(2, 2), torch.ones(2)
+    stage.overlap(lambda: torch.export.export(model, (torch.ones(2),)), bystander)
+
+
 def load_vs_load(stage: Stage) -> None:
     saved, x = io.BytesIO(), stage.ones(2)
     torch.export.save(torch.export.export(torch.nn.Tanh(), (x,)), saved)

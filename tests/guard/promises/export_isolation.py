@@ -1,0 +1,103 @@
+import copy
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from fxlab import guard
+from fxlab.experiment.harness import gates
+from fxlab.guard import turn_lock
+
+from .helpers import WAIT, compiled, in_thread, raises
+
+X = torch.ones(3)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.pause = nn.Linear(3, 3), int
+
+    def forward(self, x):
+        self.pause()
+        return self.layer(x) * max(x[0], x[1]) * math.pow(2, 2)
+
+
+@contextmanager
+def exporting(net, until):
+    """Hold an export of `net` inside its forward, until(), and check the program afterwards."""
+    inside, exporter = threading.Event(), ThreadPoolExecutor(1, "exporter")
+
+    def pause():
+        if threading.current_thread().name.startswith("exporter"):
+            inside.set()
+            until()
+
+    net.pause = pause
+    job = exporter.submit(torch.export.export, net, (X,))
+    assert inside.wait(WAIT), job.result(0)
+    yield
+    assert job.result(WAIT).module()(X).shape == X.shape
+
+
+def until_the_main_thread_waits():
+    assert gates.hold(bool, [threading.main_thread()], WAIT) == "waiting"
+
+
+def case_min_max_and_pow_are_pythons_own_on_other_threads():
+    guard.install()
+    done, best, nan = threading.Event(), torch.tensor(1.0), torch.tensor(math.nan)
+    with exporting(Net(), lambda: done.wait(WAIT)):
+        seen = min(best, nan), max(best, nan), repr(math.pow(2, 3)), max(X)
+        torch.backends.cudnn.deterministic = True
+        other_model = nn.Linear(3, 3)(X)
+        done.set()
+    assert seen == (best, best, "8.0", 1) and type(other_model) is torch.Tensor
+    assert (
+        torch.backends.cudnn.deterministic and torch.backends.cudnn.enabled and torch.backends.mkldnn.enabled
+    )
+
+
+def case_whoever_uses_the_model_waits_for_real_weights():
+    guard.install()
+    net = Net()
+    fast = compiled(lambda x: net.layer(x))
+    fast(X)
+    uses = [
+        lambda: net(X),
+        lambda: net.layer(X),
+        lambda: fast(X),
+        lambda: net.layer.weight * 2,
+        lambda: next(net.parameters()).data,
+        lambda: net.state_dict()["layer.bias"],
+        lambda: copy.deepcopy(net.layer).bias.data,
+    ]
+    for use in uses:
+        expected = use()
+        with exporting(net, until_the_main_thread_waits):
+            got = use()
+        assert type(got) is torch.Tensor and torch.equal(got, expected)
+    with exporting(net, until_the_main_thread_waits):
+        net.eval()
+    assert not net.training and not net.layer.training
+
+
+def case_a_call_that_began_before_the_export_waits_too():
+    guard.install()
+    net = Net()
+    expected, export = net(X), exporting(net, until_the_main_thread_waits)
+    net.pause = export.__enter__
+    assert torch.equal(net(X), expected)
+    export.__exit__(None, None, None)
+
+
+def case_a_thread_that_the_export_waits_for_gets_an_error():
+    guard.install()
+    turn_lock.STALL_SECONDS = 0.2
+    net = Net()
+    net.pause = lambda: in_thread(net.layer, X)
+    with raises(RuntimeError, "fxlab.guard: another thread is exporting this Linear"):
+        torch.export.export(net, (X,))
