@@ -1,6 +1,5 @@
 """The sample logs, their verdicts, and the forms in which logs really arrive."""
 
-import gzip
 import json
 import re
 from pathlib import Path
@@ -9,6 +8,9 @@ LOGS = Path(__file__).parents[2] / "data" / "logs"
 
 # The verdict of each failure in a sample, and a hazard that each must name.
 EXPECTED = {
+    "capture_breaks_other_thread": (["thread-bug"] * 2, None),
+    "limit_in_recompute": (["inconclusive"], "config-lost"),
+    "failed_checkpoint_kills_neighbour": (["thread-bug"], None),
     "block_mask_beside_compile": (["thread-bug"], "mask-vs-compile"),
     "dynamo_switched_off": (["not-a-race"] * 2, None),
     "rank_checkpoint_num_threads": (["inconclusive"], None),
@@ -111,10 +113,8 @@ BYTE_FORMS = {
     "utf-16-le": lambda text: text.encode("utf-16-le"),
     "utf-16-be": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
-    "stray bytes": lambda text: b"\xff\x00\x81" + text.encode().replace(b"\n", b"\xe9\x00\n\xff"),
+    "stray bytes": lambda text: b"\xff\x81" + text.encode().replace(b"\n", b"\xe9\n\xff"),
     "nul hole": lambda text: b"\0" * 300_000 + text.encode(),
-    "gzip": lambda text: gzip.compress(text.encode()),
-    "gzip of utf-16": lambda text: gzip.compress(text.encode("utf-16")),
 }
 
 

@@ -1,5 +1,6 @@
 """Verdicts beyond the samples, bad files, limits, views and the command."""
 
+import bz2
 import csv
 import gzip
 import io
@@ -11,11 +12,12 @@ import subprocess
 import sys
 import textwrap
 import tracemalloc
+import zipfile
 
 import pytest
 from log_forms import LOGS, sample, single_tracebacks
 
-from fxlab.tools.triage import assembly, command, reader, triage
+from fxlab.tools.triage import command, reader, tracebacks, triage
 
 pytestmark = pytest.mark.fast
 
@@ -43,8 +45,8 @@ def printed(exception, *frames):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content):
-        path = tmp_path / "run.log"
+    def read(content, name="run.log"):
+        path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return triage(path)
 
@@ -154,22 +156,20 @@ def test_an_after_effect_advises_a_restart():
 
 def test_a_quiet_log_is_not_declared_free_of_races():
     text = str(triage(LOGS / "rng_rewound_by_compile.log"))
-    assert "cannot rule one out" in text
+    assert "cannot rule one out" in text and "-X faulthandler" in text
     assert "no race" not in text.lower()
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (None, "no such file"),
+        (None, "No such file"),
         (b"", "empty"),
-        (gzip.compress(b"", mtime=0), "empty"),
         (random.Random(0).randbytes(5000), "binary"),
-        (b"\0" * 5000, "binary"),
-        (lzma.compress(VICTIM.encode()), "xz"),
-        (b"\x1f\x8bnot gzip at all", "gzip data is damaged"),
+        (b"\0" * 5000, "empty"),
+        (lzma.compress(VICTIM.encode()), "needs its suffix"),
     ],
-    ids=["missing", "empty", "empty gzip", "random", "zeros", "xz", "bad gzip"],
+    ids=["missing", "empty", "random", "zeros", "xz with no suffix"],
 )
 def test_a_bad_file_is_named_and_the_rest_are_read(tmp_path, capsys, content, cause):
     bad = tmp_path / "a.log"
@@ -182,14 +182,60 @@ def test_a_bad_file_is_named_and_the_rest_are_read(tmp_path, capsys, content, ca
     assert str(bad) not in out
 
 
+def zipped(*texts):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for number, text in enumerate(texts):
+            archive.writestr(f"{number}.log", text)
+    return packed.getvalue()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    ("suffix", "pack"), [("gz", gzip.compress), ("bz2", bz2.compress), ("xz", lzma.compress), ("zip", zipped)]
+)
+def test_a_packed_log_is_read_and_a_damaged_one_is_named(read, suffix, pack, encoding):
+    result = read(pack(VICTIM.encode(encoding)), f"a.log.{suffix}")
+    assert ([found.verdict for found in result], result.problems) == (["thread-bug"], [])
+    assert read(pack(VICTIM.encode(encoding))[:60], f"a.log.{suffix}").unread
+
+
+def test_a_zip_of_several_logs_is_not_judged_by_its_first(read):
+    assert "exactly one file" in read(zipped("all is well", VICTIM), "logs.zip").problems[0]
+
+
+@pytest.mark.parametrize("name", ["run[1]*.log", "memory://run.log", "zip::run.log", "~"])
+def test_a_path_is_no_url_and_no_pattern(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(VICTIM)
+    assert [found.verdict for found in triage(name)] == ["thread-bug"]
+
+
+def test_only_a_log_that_was_read_and_is_clean_is_false(read, tmp_path):
+    assert [bool(each) for each in (triage(tmp_path / "missing.log"), read(VICTIM), read("ok\n"))] == [
+        True,
+        True,
+        False,
+    ]
+
+
+def test_a_broken_capture_is_a_thread_bug_only_if_two_threads_show_it(read):
+    text = sample("capture_breaks_other_thread")
+    assert all('capture_error_mode="thread_local"' in found.advice for found in read(text))
+    refused, ended = text.split("Exception in thread camera-1:\n")
+    assert [found.verdict for log in (refused, ended) for found in read(log)] == ["inconclusive"] * 2
+    own = f"{refused}\nDuring handling of the above exception, another exception occurred:\n\n{ended}"
+    assert [found.verdict for found in read(own)] == ["not-a-race"]
+
+
 def test_a_directory_is_named(tmp_path):
-    assert triage(tmp_path).problems == [f"{tmp_path}: is a directory"]
+    assert triage(tmp_path).problems == [f"{tmp_path}: Is a directory"]
 
 
 def test_a_cut_gzip_keeps_what_came_before(read):
-    result = read(gzip.compress((VICTIM + random.Random(0).randbytes(9000).hex()).encode())[:-3000])
+    result = read(gzip.compress((VICTIM + random.Random(0).randbytes(9000).hex()).encode())[:-3000], "a.gz")
     assert [finding.verdict for finding in result] == ["thread-bug"]
-    assert "cut short" in result.problems[0]
+    assert "ended before" in result.problems[0]
 
 
 @pytest.mark.parametrize("logs", [(), (["a.log"],)])
@@ -207,7 +253,7 @@ def test_a_flood_of_errors_does_not_hide_a_later_race(read, monkeypatch):
 
 
 def test_an_endless_traceback_hits_a_limit_and_is_not_misjudged(read, monkeypatch):
-    monkeypatch.setattr(assembly, "MAX_TANGLED_FRAMES", 50)
+    monkeypatch.setattr(tracebacks, "MAX_TANGLED_FRAMES", 50)
     result = read(printed(FX_ERROR, MAIN, TRACE, *[(f"/app/{n}.py", "f") for n in range(80)], CHECK))
     assert {finding.verdict for finding in result} == {"inconclusive"}
     assert "frames overlap" in result.problems[0]
@@ -216,12 +262,13 @@ def test_an_endless_traceback_hits_a_limit_and_is_not_misjudged(read, monkeypatc
 def test_an_endless_line_hits_a_limit_in_little_memory(tmp_path):
     path = tmp_path / "long.log"
     path.write_text("x" * 10**7 + " Error " + "x" * 10**7 + VICTIM)
+    triage(LOGS / "cudagraph_tls.log")  # so that imports are not counted
     tracemalloc.start()
     result = triage(path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert [(finding.verdict, finding.thread) for finding in result] == [("thread-bug", "trainer-1")]
-    assert "lines over 65536 bytes" in result.problems[0]
+    assert "lines over 65536 characters" in result.problems[0]
     assert peak < 5 * 10**6
 
 
@@ -248,12 +295,12 @@ def test_json_and_csv_hold_each_failure(capsys):
     assert [row["line"] for row in csv.DictReader(io.StringIO(capsys.readouterr().out))] == ["19", "38", "57"]
 
 
-def test_gzip_on_standard_input_without_torch_or_pandas():
+def test_standard_input_without_torch_or_pandas():
     program = (
         "import sys; from fxlab.tools.triage.command import run; status = run(['-'], 'json'); "
         "sys.exit(status or bool({'torch', 'pandas'} & set(sys.modules)))"
     )
-    piped = gzip.compress(VICTIM.encode())
+    piped = VICTIM.encode("utf-16")
     done = subprocess.run([sys.executable, "-c", program], input=piped, capture_output=True, check=True)
     assert [(r["file"], r["verdict"]) for r in json.loads(done.stdout)["results"]] == [("-", "thread-bug")]
 
@@ -382,6 +429,8 @@ def test_advice_fits_the_release_that_the_log_names(read):
     ("name", "advice"),
     [
         ("worker_outlives_main", "oin"),
+        ("limit_in_recompute", "inside the checkpointed block"),
+        ("failed_checkpoint_kills_neighbour", "keep no reference"),
         ("triton_allocator_unseen", "in each thread"),
         ("checkpoint_picks_other_graph", "dynamic="),
     ],

@@ -9,7 +9,7 @@ from ...errors import require_choice
 from ...results import Results
 from ...results.showing import say
 from .reader import triage
-from .render import printable
+from .result import printable
 
 
 def run(logs: list[str], output: Literal["text", "json", "csv"] = "text") -> int:

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from .assembly import READ_AHEAD_LINES
 from .judge import Finding
 from .pytest_layout import Line
 from .signatures import GUARD
+from .tracebacks import READ_AHEAD_LINES
 
 _THREAD = re.compile(
     r'[Tt]hread (0x\w+|\d+)(?: \[(.{1,80}?)\])? \((?:most recent call first|idle|active).*?\)(?:: "(.*)")?'

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from . import signatures as known
-from .assembly import MAX_QUOTED_CHARACTERS, Frame, Quote, Traceback
-from .lines import TORN_TYPE
+from .line_patterns import TORN_TYPE
 from .signatures import Signature, Verdict, signature_of
+from .tracebacks import MAX_QUOTED_CHARACTERS, Frame, Quote, Traceback
 
 _NEEDS_A_TRACER = (known.FX_CHECK, known.FOREIGN_MODULE, known.LOST_PATCHER)
 _ORDER = ("thread-bug", "not-a-race", "inconclusive", "unknown")
@@ -66,6 +66,10 @@ def _is_pool_worker(frame: Frame) -> bool:
 
 def _is_decorator(frame: Frame) -> bool:
     return frame.function == "inner" and frame.path.endswith("/contextlib.py")
+
+
+def _is_recompute(frame: Frame) -> bool:
+    return frame.path.endswith("/utils/checkpoint.py") and frame.function in ("backward", "recompute_fn")
 
 
 def _may_raise(frame: Frame) -> bool:
@@ -226,7 +230,16 @@ class Judge:
             return _NO_EXCEPTION if each.has_header or any(map(_may_raise, each.frames[-1:])) else None
         signature = tangle.signatures[each]
         if signature is known.RECOMPILE_LIMIT:
-            return _as_listed(known.LIMIT_WITH_SHARED_CONFIG if self.release == 11 else signature, ())
+            if self.release == 11:
+                return _as_listed(known.LIMIT_WITH_SHARED_CONFIG, ())
+            in_recompute = any(map(_is_recompute, _stack(chain)))
+            return _as_listed(known.LIMIT_IN_RECOMPUTE if in_recompute else signature, ())
+        if (
+            signature is known.BROKEN_CAPTURE
+            and sum(tangle.signatures.get(t) is signature for t in chain) > 1
+        ):
+            reason = "This thread made a CUDA call that its own graph capture forbids."
+            return _Ruling("not-a-race", reason, "Move that call out of the capture.")
         if signature and (frame := tangle.take_raising_frame(each, signature)):
             return self._rule_known(tangle, chain, each, _as_listed(signature, (frame,)))
         frames_seen = not tangle.lost_a_start if tangle.mixed else bool(each.frames)

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from . import lines
-from .assembly import MAX_GAP_LINES, MAX_TANGLED_FRAMES
+from . import line_patterns as patterns
+from .tracebacks import MAX_GAP_LINES, MAX_TANGLED_FRAMES
 
 Line = tuple[int, str]
 
@@ -21,10 +21,10 @@ class Reports:
         self.wanted_until = 0
 
     def as_python(self, source: Iterable[Line]) -> Iterator[Line]:
-        report, like, seen_one = None, lines.prefix_of(""), False
+        report, like, seen_one = None, patterns.prefix_of(""), False
         for number, line in source:
             header = _SECTION.search(line) if line.endswith("_") else None
-            text = line[lines.prefix_length(line, like) :] if report else ""
+            text = line[patterns.prefix_length(line, like) :] if report else ""
             if report and (header or _SECTION_END.match(text) or text.startswith(_LINK)):
                 yield from report.as_traceback()
                 report = _Report(number) if text.startswith(_LINK) else None
@@ -32,7 +32,7 @@ class Reports:
                 self.wanted_until = number + MAX_GAP_LINES
                 continue
             if header:
-                report, like, seen_one = _Report(number), lines.prefix_of(line[: header.start()]), True
+                report, like, seen_one = _Report(number), patterns.prefix_of(line[: header.start()]), True
                 self.wanted_until = number + MAX_GAP_LINES
             elif not (seen_one and _SUMMARY.search(line)):
                 yield number, text or line

@@ -4,16 +4,17 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ...errors import FxlabError
-from .assembly import MAX_TANGLED_FRAMES, MAX_TANGLED_TRACEBACKS, Assembler
 from .hangs import Hangs
 from .judge import Finding, Judge
-from .lines import clean
+from .line_patterns import clean
+from .log_file import MAX_LINE_CHARACTERS, LogFile, UnreadableLog
 from .pytest_layout import Line, Reports
-from .render import Triage
-from .signatures import signature_of
-from .stream import MAX_LINE_BYTES, LogStream, UnreadableLog
+from .result import Triage
+from .signatures import BROKEN_CAPTURE, CAPTURE_MET_A_THREAD, signature_of
+from .tracebacks import MAX_TANGLED_FRAMES, MAX_TANGLED_TRACEBACKS, Assembler
 
 # For each verdict, so that a flood of one error cannot hide a race that comes after it.
 MAX_FINDINGS_PER_VERDICT = 2500
@@ -47,13 +48,26 @@ def triage(*logs: str | os.PathLike[str]) -> Triage:
             counts[finding.verdict] += 1
             if counts[finding.verdict] <= MAX_FINDINGS_PER_VERDICT:
                 kept.append(finding)
-        result.findings += sorted(kept, key=lambda finding: finding.line)
+        result.findings += sorted(_with_captures_settled(kept), key=lambda finding: finding.line)
         result.problems += [
             f"{file}: limit hit: kept the first {MAX_FINDINGS_PER_VERDICT} of {count} {verdict} findings"
             for verdict, count in counts.items()
             if count > MAX_FINDINGS_PER_VERDICT
         ]
     return result
+
+
+def _with_captures_settled(findings: list[Finding]) -> list[Finding]:
+    """One traceback cannot tell who broke a CUDA graph capture. Two threads that fail by it can."""
+    broken = [each for each in findings if each.reason == BROKEN_CAPTURE.reason]
+    ended = {each.thread for each in broken if "previous error" in each.error}
+    refused = {each.thread for each in broken if "previous error" not in each.error}
+    if not (ended and refused - ended):
+        return findings
+    return [
+        replace(each, verdict="thread-bug", reason=CAPTURE_MET_A_THREAD) if each in broken else each
+        for each in findings
+    ]
 
 
 def _announces(earlier: Finding, later: Finding) -> bool:
@@ -72,7 +86,7 @@ def _only_repeats(logged: Finding, raised: Finding) -> bool:
 
 
 def _findings(file: str, result: Triage) -> Iterator[Finding]:
-    stream, assembler, judge = LogStream(file), Assembler(), Judge(file)
+    stream, assembler, judge = LogFile(file), Assembler(), Judge(file)
     reports, hangs = Reports(), Hangs(file)
 
     def cleaned() -> Iterator[Line]:
@@ -101,7 +115,7 @@ def _findings(file: str, result: Triage) -> Iterator[Finding]:
     yield from finished()
     if stream.first_long_line:
         result.problems.append(
-            f"{file}: limit hit: only the two ends of lines over {MAX_LINE_BYTES} bytes were read "
+            f"{file}: limit hit: only the two ends of lines over {MAX_LINE_CHARACTERS} characters were read "
             f"(first at line {stream.first_long_line})"
         )
     if assembler.first_overflow:

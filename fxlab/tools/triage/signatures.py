@@ -87,6 +87,27 @@ LIMIT_WITH_SHARED_CONFIG = replace(
     reason="The recompile limit was hit. It is too low, or threads used it up by compiling the same graph.",
     advice=RECOMPILE_LIMIT.advice.partition("`initializer`. ")[2],
 )
+LIMIT_IN_RECOMPUTE = replace(
+    RECOMPILE_LIMIT,
+    reason="The recompile limit was hit in a checkpoint's recompute. On a GPU that runs on autograd's own "
+    "thread, which from torch 2.12 on does not see a limit that your code raised on another.",
+    advice="Set `torch._dynamo.config.recompile_limit` inside the checkpointed block, before its compiled "
+    'call. If the limit was never raised, find the cause of the recompiles with TORCH_LOGS="recompiles".',
+)
+BROKEN_CAPTURE = Signature(
+    r"operation would make the legacy stream depend on a capturing"
+    r"|operation not permitted when stream is capturing"
+    r"|operation failed due to a previous error during capture",
+    "",
+    (),
+    "inconclusive",
+    (),
+    "A CUDA call broke a CUDA graph capture. By default a capture forbids some calls on every thread, so "
+    "another thread's call looks the same as one that the captured code made.",
+    'Try `torch.cuda.graph(graph, capture_error_mode="thread_local")`, with the other threads on streams '
+    "of their own; or finish every capture before those threads start. The guard does not cover this.",
+)
+CAPTURE_MET_A_THREAD = "A CUDA graph capture met another thread's CUDA call, and both threads failed."
 NO_FRAMES = Signature(
     r"fullgraph=True found no compiled frames\. Compilation was not attempted",
     "/_dynamo/eval_frame.py",
@@ -144,6 +165,19 @@ SIGNATURES = (
     NO_FRAMES,
     SKIPPED_FRAMES,
     RECOMPUTE_DIFFERS,
+    BROKEN_CAPTURE,
+    Signature(
+        r"is_initialized && !tls\.stack\.empty\(\) INTERNAL ASSERT FAILED",
+        "/autograd/graph.py",
+        ("__exit__",),
+        "thread-bug",
+        (),
+        "A checkpoint failed earlier on another thread, which caught the error. The garbage collector freed "
+        "that checkpoint on this thread, and so removed this thread's saved-tensor hooks.",
+        "On the thread that catches a checkpoint's error, keep no reference to the error past its `except` "
+        "block.",
+        fixed_in=13,
+    ),
     Signature(
         r"_CURRENT_DESERIALIZER is already set|Need access to current deserializer state",
         "/_export/serde/serialize.py",

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from . import lines
-from .lines import Prefix
+from . import line_patterns as patterns
+from .line_patterns import Prefix
 from .signatures import ANY_MESSAGE, wrapped_in
 
 MAX_TANGLED_TRACEBACKS = 500
@@ -131,7 +131,7 @@ class Assembler:
             self._close(each, each.candidate)
 
     def _take_parts(self, number: int, line: str) -> bool:
-        parts = list(lines.PART.finditer(line))
+        parts = list(patterns.PART.finditer(line))
         if not parts:
             return False
         before = line[: parts[0].start()]
@@ -140,9 +140,9 @@ class Assembler:
             before = before.removesuffix("  ")
         elif parts[0].lastgroup == "header" and not line.startswith(":", parts[0].end()):
             before = before.rstrip().rpartition(" ")[0]  # IPython names the exception first.
-        prefix = lines.prefix_of(before)
+        prefix = patterns.prefix_of(before)
         if self._names_owed and not before.endswith(" "):  # A prefix would end in a space.
-            self._take_names(prefix, lines.stray_thread_names(before, self._last_name))
+            self._take_names(prefix, patterns.stray_thread_names(before, self._last_name))
         for part, end in zip(parts, [*(part.start() for part in parts[1:]), len(line)], strict=True):
             quote = _quote(number, part[0])
             match part.lastgroup:
@@ -151,7 +151,7 @@ class Assembler:
                 case "thread":
                     self._names_owed += 1
                     glued = line[part.end() : end].partition("  ")[0].rstrip(":^~ ")[:200]
-                    self._take_names(prefix, lines.split_thread_names(glued, self._names_owed))
+                    self._take_names(prefix, patterns.split_thread_names(glued, self._names_owed))
                 case "frame" if not part["comma"]:
                     self._take_dump_frame(prefix, _frame(part["path"], part["function"], quote))
                 case "frame":
@@ -242,10 +242,10 @@ class Assembler:
     def _take_text(self, number: int, line: str) -> bool:
         """A line with no fixed wording: an exception, source, a torn-off thread name, or other output."""
         recent = self._open or self._closed
-        start = lines.prefix_length(line, recent[-1].prefix) if recent else 0
-        prefix, text = lines.prefix_of(line[:start]), line[start:]
+        start = patterns.prefix_length(line, recent[-1].prefix) if recent else 0
+        prefix, text = patterns.prefix_of(line[:start]), line[start:]
         if self._names_owed:
-            self._take_names(prefix, lines.stray_thread_names(text, self._last_name))
+            self._take_names(prefix, patterns.stray_thread_names(text, self._last_name))
         if self._take_known_messages(number, line, start):
             return True
         if wrapped_in(line) and not ANY_MESSAGE.search(line):
@@ -253,7 +253,7 @@ class Assembler:
             if not (last and number - last.line < READ_AHEAD_LINES // 2 and wrapped_in(last.text)):
                 self._close(self._owner(prefix, number), _quote(number, text if wrapped_in(text) else line))
             return True
-        if lines.EXCEPTION.match(text) and not text.endswith("Traceback:"):
+        if patterns.EXCEPTION.match(text) and not text.endswith("Traceback:"):
             # One more exception than headers shows that the tangle holds a traceback whose start is lost.
             follows_closely = self._tangle and number - self._last_part <= _MESSAGE_LINES
             if follows_closely or any(each.has_header for each in self._open):
@@ -265,11 +265,11 @@ class Assembler:
 
     def _take_inside(self, owner: Traceback, number: int, line: str, start: int) -> bool:
         text = line[start:]
-        if ("py in " in line or "> in " in line) and (old := lines.OLD_NOTEBOOK_FRAME.search(line)):
+        if ("py in " in line or "> in " in line) and (old := patterns.OLD_NOTEBOOK_FRAME.search(line)):
             frame = _frame(old[1], old[2].replace("<cell", "<module>"), _quote(number, old[0][:-1]))
-            self._take_frame(lines.prefix_of(line[: old.start()]), frame)
+            self._take_frame(patterns.prefix_of(line[: old.start()]), frame)
             return True
-        owner.has_gap |= bool(lines.FOLDED_FRAMES.fullmatch(text))
+        owner.has_gap |= bool(patterns.FOLDED_FRAMES.fullmatch(text))
         # Another thread's header may stand between a frame and its source.
         last = owner.frames[-1] if owner.frames else self._last_frame
         if not last:
@@ -277,9 +277,9 @@ class Assembler:
         if text.startswith((" ", "-")):
             if not text.lstrip()[:1].isdigit():  # IPython numbers the lines round the one that ran.
                 last.source = (last.source + text.strip(" ^~"))[:MAX_QUOTED_CHARACTERS]
-        elif (name := lines.ANY_NAME.match(text)) and f"raise {name[0].rpartition('.')[2]}" in last.source:
+        elif (name := patterns.ANY_NAME.match(text)) and f"raise {name[0].rpartition('.')[2]}" in last.source:
             owner.candidate = _quote(number, text)
-        elif not owner.candidate and (found := lines.EXCEPTION_ANYWHERE.search(line, 0, 1000)):
+        elif not owner.candidate and (found := patterns.EXCEPTION_ANYWHERE.search(line, 0, 1000)):
             owner.candidate = _quote(number, line[found.start() :])
         return False
 
@@ -289,7 +289,7 @@ class Assembler:
             assert each.exception
             line, text = each.exception
             wraps = not self._open and number - line <= _MESSAGE_LINES and text.endswith(":")
-            if wraps or (not typed and lines.TORN_TYPE.match(text) and not ANY_MESSAGE.search(text)):
+            if wraps or (not typed and patterns.TORN_TYPE.match(text) and not ANY_MESSAGE.search(text)):
                 return each
         return None
 
@@ -300,11 +300,11 @@ class Assembler:
             before = line[max(0, message.start() - 1000) : message.start()]
             if before.endswith(('"', "'")) and (self._open or "raise " in before):
                 continue  # It is quoted in source code.
-            named = lines.EXCEPTION.match(line, start) or lines.EXCEPTION_ANYWHERE.search(before)
+            named = patterns.EXCEPTION.match(line, start) or patterns.EXCEPTION_ANYWHERE.search(before)
             begin = named.start() if named and not taken else message.start()
             if message.end() - begin > MAX_QUOTED_CHARACTERS - 100:
                 begin = message.start()
-            prefix = lines.prefix_of(line[: start or begin])
+            prefix = patterns.prefix_of(line[: start or begin])
             quote = Quote(number, line[begin : begin + MAX_QUOTED_CHARACTERS])
             typed = ": " in message[0] or bool(re.search(r"(?:Error|Unsupported): ", before[-40:]))
             if earlier := self._awaiting_message(number, typed):

@@ -14,6 +14,10 @@ from ...results.showing import with_code
 from .judge import Finding
 
 _CAVEAT = "Silent races leave no traceback, so a log cannot rule one out."
+_NO_TRACEBACK = (
+    "no failure found. If the job died with no traceback, run it again with `python -X faulthandler`, "
+    "which prints one on a segfault."
+)
 _MOST_NAMED = 8
 _CELL = "text-align:left;vertical-align:top;overflow-wrap:anywhere"
 
@@ -32,6 +36,10 @@ class Triage:
 
     def __len__(self) -> int:
         return len(self.findings)
+
+    def __bool__(self) -> bool:
+        """False only for logs that were read to the end and hold no failure."""
+        return bool(self.findings or self.unread)
 
     def __getitem__(self, index: int) -> Finding:
         return self.findings[index]
@@ -94,7 +102,7 @@ class Triage:
 
     def _summary(self) -> list[str]:
         eventful = {each.file for each in self}.union(self.unread)
-        lines = [f"{file}: no failure found." for file in self.files if file not in eventful]
+        lines = [f"{file}: {_NO_TRACEBACK}" for file in self.files if file not in eventful]
         counts = Counter(each.verdict for each in self)
         if counts:
             tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
