@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import __version__
 from .errors import FxlabError
+from .results.privacy import without_escape_codes
 from .results.showing import say
 
 if TYPE_CHECKING:
@@ -90,11 +91,10 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--dynamic",
         choices=("auto", "false", "true"),
-        default="false",
-        help="torch.compile's argument; auto is torch's default, and false is this command's",
+        default="auto",
+        help="torch.compile's argument; auto, the default, is torch's own",
     )
-    releasing = "also run the guard with release_gil, and give every run Inductor's default wrapper"
-    bench.add_argument("--release-gil", action="store_true", help=releasing)
+    bench.add_argument("--release-gil", action="store_true", help="also run the guard with release_gil")
     bench.add_argument("--json", action="store_true", help="print one JSON object")
     effort(bench)
     interpreter(bench)
@@ -130,9 +130,11 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--seconds", type=float, metavar="N", help="end each run after this long")
     check.add_argument("--json", action="store_true", help="print one JSON object")
     check.add_argument("-o", "--output", type=Path, metavar="DIR", help="write DIR/check.html and check.json")
+    private = "with -o: also write the job's arguments, output, error messages, source lines and paths"
+    check.add_argument("--include-private", action="store_true", help=private)
 
     for sub in (guard, run, check):
-        sub.add_argument("--own-rng", action="store_true", help="give each thread its own random generator")
+        sub.add_argument("--own-rng", action="store_true", help="give unseeded threads streams of their own")
         for flag, effect in (("--only", "apply only"), ("--skip", "leave out")):
             sub.add_argument(
                 flag, type=_patches, metavar="A,B", action="extend", help=f"{effect} these patches"
@@ -174,7 +176,9 @@ def main(argv: list[str] | None = None) -> int:
             return _exec(options)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as for Ctrl-C
         commands = (_report, _lab, _matrix, _bench, _record, _guard, _triage, _check)
-        return next(run for run in commands if run.__name__ == f"_{options.command}")(options)
+        status = next(run for run in commands if run.__name__ == f"_{options.command}")(options)
+        sys.stdout.flush()  # so that a full disk is heard of here
+        return status
     except FxlabError as error:
         say(str(error))
         return 2
@@ -183,9 +187,12 @@ def main(argv: list[str] | None = None) -> int:
             raise
         say("interrupted")
         return INTERRUPTED
-    except BrokenPipeError:  # as in `fxlab triage log | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try to flush it again as it exits
+        if isinstance(error, BrokenPipeError):  # as in `fxlab triage log | head`
+            return 1
+        say(str(error))
+        return 2
     except ModuleNotFoundError as error:
         say(f"`{options.command}` needs {error.name}; install fxlab with its dependencies")
         return 2
@@ -198,10 +205,9 @@ def _program(options: argparse.Namespace) -> list[str]:
 
 
 def _check(options: argparse.Namespace) -> int:
-    from .results.privacy import scrub
-    from .tools.check import verdicts
+    from .tools.check import text, verdicts
     from .tools.check.runs import check
-    from .tools.watch import wording
+    from .tools.check.sending import for_sending
 
     if options.output:  # before the job has run twice for nothing
         from .tools.check import page
@@ -212,13 +218,16 @@ def _check(options: argparse.Namespace) -> int:
     given["patches"] = [
         f"--{flag}={name}" for flag in ("only", "skip") for name in getattr(options, flag) or ()
     ]
-    results = check(_program(options), tell=lambda line: say(line, prefix="fxlab check: "), **given)
-    results.header["command"] = scrub(options.typed)
+    results = check(
+        _program(options), tell=lambda line: say(without_escape_codes(line), "fxlab check: "), **given
+    )
+    results.header["command"] = options.typed
     try:
-        print(results.to_json().rstrip() if options.json else wording.checked(results[0]), flush=True)
+        print(results.to_json().rstrip() if options.json else text.for_terminal(results[0]), flush=True)
     finally:  # a closed pipe, as after `| head`, must not cost the page
         if options.output:
-            say(f"open {page.write(results, options.output)}")
+            sent = results if options.include_private else for_sending(results)
+            say(f"open {page.write(sent, options.output)}")
     return verdicts.EXIT_STATUS[results[0].verdict]
 
 
@@ -271,7 +280,7 @@ def _report(options: argparse.Namespace) -> int:
 
     parameters = {"profile": options.profile, "device": options.device}
     parameters.update(torch_version=options.torch or "", python=options.python or "")
-    return build(options.notebooks, options.output, parameters, options.single_file, options.typed)
+    return build(options.notebooks, options.output, parameters, options.single_file)
 
 
 def _lab(options: argparse.Namespace) -> int:

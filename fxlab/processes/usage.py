@@ -1,21 +1,22 @@
 """What a process and its descendants use, from Linux's /proc."""
 
 import contextlib
+import glob
 import os
 import re
 from pathlib import Path
 
 
 def family(pid: int) -> dict[int, list[str]]:
-    """By pid, the fields of `stat` that follow the name."""
-    everyone = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError):
-            everyone[int(name)] = Path("/proc", name, "stat").read_text().rpartition(")")[2].split()
-    members = [pid]
+    """The process `pid` and its descendants: by pid, the fields of `stat` that follow the name."""
+    members, found = [pid], {}
     for member in members:
-        members += [other for other, fields in everyone.items() if fields[1:2] == [str(member)]]
-    return {member: everyone[member] for member in members if member in everyone}
+        with contextlib.suppress(OSError):  # it has just ended
+            found[member] = Path(f"/proc/{member}/stat").read_text().rpartition(")")[2].split()
+        for listing in glob.glob(f"/proc/{member}/task/*/children"):
+            with contextlib.suppress(OSError):
+                members += map(int, Path(listing).read_text().split())
+    return found
 
 
 def started_with(variable: str) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 import re
 import tempfile
@@ -63,6 +64,8 @@ def execute(path: Path, parameters: dict[str, str], folder: Path, progress_bar: 
     except papermill.PapermillExecutionError as failure:
         error = f"{failure.ename}: {failure.evalue}"
     except Exception as failure:  # a dead kernel, or a file that is no notebook
+        if getattr(failure, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise  # the disk is full, which is not this notebook's fault
         error = summary(failure)
     finally:
         sockets.cleanup()

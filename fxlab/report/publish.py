@@ -1,10 +1,15 @@
-"""Move a finished report into place without touching anything that fxlab did not write."""
+"""Move a finished report into place. It deletes nothing, and replaces only files that fxlab wrote."""
 
 from __future__ import annotations
 
+import contextlib
 import json
+import os
+import shutil
 import signal
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +29,16 @@ def _manifest(folder: Path) -> dict[str, Any]:
         return {}
 
 
-def pageless(folder: Path) -> list[str]:
-    """Pages of an older fxlab's report, which kept nothing to draw them from again."""
-    known = {"index", *(page["name"] for page in _manifest(folder).get("pages", []))}
-    return sorted(name for name in ours(folder) if name.endswith(".html") and name[:-5] not in known)
+@contextlib.contextmanager
+def staging_in(folder: Path) -> Iterator[Path]:
+    """A folder to build a report in. Any that a killed report has left are removed first."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for left in folder.glob(".building-*"):
+        owner = left.name.split("-")[1]
+        if owner == str(os.getpid()) or not Path("/proc", owner).exists():
+            shutil.rmtree(left, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=f".building-{os.getpid()}-", dir=folder.absolute()) as staging:
+        yield Path(staging)
 
 
 def ours(folder: Path) -> set[str]:
@@ -43,8 +54,6 @@ def earlier_report(folder: Path, results: Path) -> list[Executed]:
         if not (path := results / Path(name).name).exists():
             path.write_text(json.dumps({**json.loads(text), "recorded": True}))
     pages = manifest.get("pages", [])
-    for page in pages:  # an older fxlab left the run's paths there
-        page["notebook"]["metadata"].pop("papermill", None)
     return [Executed(Path(p["name"]).name, nbformat.from_dict(p["notebook"]), p["error"], 0) for p in pages]
 
 
@@ -60,21 +69,36 @@ def refuse_to_overwrite(folder: Path, names: Iterable[str]) -> None:
             )
 
 
-def publish(staging: Path, folder: Path, contents: dict[str, Any], tidy: bool) -> None:
-    """`staging` is on the same disk, so each move is a rename, and all of them take a moment."""
+def publish(staging: Path, folder: Path, shown: list[Executed], results: dict[str, str]) -> None:
+    """Move the files in `staging` to `folder`, and remember the pages `shown` and the `results` for later.
+
+    `staging` is on the same disk, so each move is a rename, and all of them take a moment.
+    """
     names = {path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file()}
-    refuse_to_overwrite(folder, names)
-    previous = ours(folder)
+    try:
+        refuse_to_overwrite(folder, names)
+    except FxlabError as error:
+        kept = shutil.copytree(
+            staging, tempfile.mkdtemp(prefix="new-report-", dir=folder), dirs_exist_ok=True
+        )
+        raise FxlabError(f"{error}. The new report is in {kept}") from error
+    earlier, index = _manifest(folder), folder / "index.html"
+    pages = {page["name"]: page for page in [*earlier.get("pages", []), *map(vars, shown)]}
+    manifest = {
+        "files": sorted(names | ours(folder)),
+        "in_index": [page.name for page in shown],
+        "pages": list(pages.values()),
+        "results": earlier.get("results", {}) | results,
+    }
     handlers = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        write_atomically(folder / MANIFEST, json.dumps({"files": sorted(names | previous), **contents}))
+        write_atomically(folder / MANIFEST, json.dumps(manifest))
+        # The old index stays, under another name, unless the new one is known to show all that it did.
+        if index.exists() and not set(earlier.get("in_index", [None])) <= set(manifest["in_index"]):
+            index.rename(index.with_stem(f"index-{datetime.now():%Y%m%d-%H%M%S-%f}"))
         for name in sorted(names, key=lambda name: name == "index.html"):
             (folder / name).parent.mkdir(exist_ok=True)
             (staging / name).replace(folder / name)
-        if tidy:
-            for name in previous - names:
-                (folder / name).unlink(missing_ok=True)
-            write_atomically(folder / MANIFEST, json.dumps({"files": sorted(names), **contents}))
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

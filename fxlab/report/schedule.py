@@ -86,7 +86,7 @@ def _lane(path: Path, parameters: dict[str, str], folder: Path, answer: Path) ->
     os.setpgrp()  # Ctrl-C reaches the parent alone, which then stops us once
     die_with_parent()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt):
+    with contextlib.suppress(KeyboardInterrupt, OSError):  # if the disk is full, the parent will say so
         answer.write_bytes(pickle.dumps(execute(path, parameters, folder, progress_bar=False)))
 
 

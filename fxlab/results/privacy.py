@@ -1,7 +1,10 @@
-"""Take home directories, install locations and the host name out of data that will be shared."""
+"""Shorten the paths and hide the host name in experiments' results and a report's outputs.
+
+This is for text that fxlab's own notebooks print. It cannot find a secret, so what is made from a user's job
+leaves things out instead: see tools/check/sending.py.
+"""
 
 import functools
-import os
 import re
 import socket
 from pathlib import Path
@@ -14,18 +17,11 @@ _LIBRARY_ROOT = re.compile(
 )
 _PACKAGE_LINK = re.compile(r"/[^\s\"'<>\x1b]*/fxlab-\w+/path/")
 _ANY_HOME = re.compile(r"(?<![\w/.])/(?:home|Users)/[^/\s\"'<>]+")
-_ANY_FOLDER = re.compile(r"(?:(?<![\w/.~<…)\]}-])|(?<=\dm))(/[\w.+@-]+)(?:/[\w.+@-]+)*(?=/([\w.+@-]+))")
+_ANY_FOLDER = re.compile(r"(?:(?<![\w/.~<…)\]}-])|(?<=\dm))(?:/[\w.+@-]+)+(?=/[\w.+@-])")
 # Up to a file's name, past folders that may have spaces in theirs; or the whole path, if it names no file.
 _UNDER_HOME = re.compile(r"~(?:/[^/\n\"'<>:~.]+(?=/)|/[\w.+@-]+(?=/))*(?:(?=/[\w+@ -]+\.\w)|(?:/[\w.+@-]*)+)")
 _ESCAPE_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
-_USUAL_ROOTS = (
-    "/app",
-    "/data",
-    "/scratch",
-    "/workspace",
-    "/content",
-    "/Volumes",
-)  # besides this machine's own
+_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _BEFORE_A_HOST = r"(?i:@|//|\b(?:host(?:name)?|node|machine)\W{1,4})"
 
 
@@ -43,7 +39,7 @@ def scrub(value: Any, every_path: bool = False) -> Any:
             value = re.sub(rf"{re.escape(home)}(?![\w-])", "~", value)
         value = _ANY_HOME.sub("~", value)
         if every_path:
-            value = _ANY_FOLDER.sub(_without_folders, _UNDER_HOME.sub("…", value))
+            value = _ANY_FOLDER.sub("…", _UNDER_HOME.sub("…", value))
     host = socket.gethostname()
     for name in (host, host.partition(".")[0]):
         if name in value and name != "localhost":
@@ -53,13 +49,8 @@ def scrub(value: Any, every_path: bool = False) -> Any:
 
 
 def without_escape_codes(text: str) -> str:
-    return _ESCAPE_CODE.sub("", text)
-
-
-def _without_folders(path: re.Match[str]) -> str:
-    """A URL's route, such as /v1/chat/completions, names no file and starts in no real folder."""
-    is_a_file = "." in path[2].rstrip(".") or path[1] in _USUAL_ROOTS or os.path.isdir(path[1])
-    return "…" if is_a_file else path[0]
+    """Drop colours, and spell out any other character that a terminal would obey."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], _ESCAPE_CODE.sub("", text))
 
 
 @functools.cache

@@ -62,10 +62,34 @@ def test_failures_show_and_do_not_stop_the_rest(notebook, tmp_path):
     assert process.wait(120) == 130
     assert contents(out) == before
 
+    (out / ".building-999999999-killed" / "results").mkdir(parents=True)
     assert fxlab("report", paths[-1], "--single-file", "-o", out).returncode == 0
-    assert sorted(path.name for path in contents(out)) == [".fxlab-report.json", "index.html", "mine.txt"]
+    assert_nothing_is_lost(before, out)
     page = (out / "index.html").read_text()
-    assert all(part in page for part in ('href="#good"', 'id="good"', ">42<", 'id="bad"'))
+    assert all(part in page for part in ('href="#good"', 'id="good"', ">42<"))
+    assert ('id="bad"' in page, str(tmp_path.name) in page, [*out.glob(".building-*")]) == (False, False, [])
+
+
+def assert_nothing_is_lost(before, folder):
+    now = contents(folder)
+    for path, data in before.items():
+        if path.name == "index.html":
+            assert data in now.values()
+        elif path.name != ".fxlab-report.json":
+            assert now[path] == data
+
+
+def test_a_report_into_an_older_releases_folder_loses_nothing(notebook, tmp_path):
+    (out := tmp_path / "out").joinpath("results").mkdir(parents=True)
+    names = ["index.html", "03_six_strategies.html", "results/race.json"]
+    for name in names:
+        (out / name).write_text(f"the old {name}")
+    (out / ".fxlab-report.json").write_text(json.dumps({"files": names}))
+    before = contents(out)
+    for _ in range(2):
+        assert fxlab("report", notebook("good", "1"), "-o", out).returncode == 0
+    assert_nothing_is_lost(before, out)
+    assert len([*out.glob("index*.html")]) == 2
 
 
 def test_naming_a_notebook_keeps_the_other_pages_and_their_results(notebook, tmp_path):
@@ -183,7 +207,6 @@ def test_a_users_file_is_never_overwritten(notebook, tmp_path):
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("profle", "full", "unknown parameter 'profle'"),
         ("profile", "fast", "unknown profile 'fast'"),
         ("torch_version", "2.20", "torch_version must be text"),
     ],
@@ -207,7 +230,7 @@ def test_notebook_10_runs_a_script_in_its_own_folder_and_writes_its_page(script,
     job = script("print(open('beside.txt').read())")
     (tmp_path / "beside.txt").write_text("found beside the script")
     (tmp_path / "elsewhere").mkdir()
-    parameters = ["-p", "script", job, "-p", "output", tmp_path / "page"]
+    parameters = ["-p", "script", job, "-p", "output", tmp_path / "page", "-p", "include_private", "True"]
     command = ["-m", "papermill", ROOT / "notebooks" / "10_check_your_script.ipynb", "out.ipynb", *parameters]
     done = run_python(sys.executable, *command, cwd=tmp_path / "elsewhere")
     assert done.returncode == 0, done.stderr[-3000:]

@@ -13,7 +13,7 @@ from jobs import AT_RISK, CORRECT, HEAD
 
 from fxlab import FxlabError, ledger, load
 from fxlab.experiment.scripts import cases
-from fxlab.tools.check.display import timeline_plots
+from fxlab.tools.check.notebook import timeline_plots
 from fxlab.tools.check.runs import check, open_record
 
 EXAMPLES = ROOT / "data" / "examples"
@@ -41,6 +41,7 @@ def test_a_lucky_server_needs_the_guard_and_gets_a_page(tmp_path):
     page = (tmp_path / "check.html").read_text()
     assert all(part in page for part in ("needs-guard", "lucky_server.py:14", "ask its sender"))
     assert re.findall(r"<code>([^<]*install\([^<]*)", page) == ["import fxlab.guard; fxlab.guard.install()"]
+    assert "as-is" not in done.stderr and "In the plain run" in page
     assert (page.count("<img"), str(tmp_path) in page) == (2, False)
     assert load(tmp_path / "check.json")[0].verdict == "needs-guard"
 
@@ -107,8 +108,10 @@ def test_what_fails_guarded_never_gets_nothing_found(name):
     assert name not in KNOWN or KNOWN[name] in kinds(result, "guarded")
 
 
-def test_a_job_that_fails_by_itself(script):
-    done = fxlab("check", script("raise KeyError('no data')"))
+@pytest.mark.parametrize("text", ["raise KeyError('no data')", "no data"])
+def test_a_job_that_fails_by_itself(script, text):
+    done = fxlab("check", script(f"{text}  # no data"))
+    assert "PYTHONPATH" not in done.stdout
     assert (done.returncode, done.stdout.split(":")[0], "no data" in done.stdout) == (3, "fails-anyway", True)
 
 
@@ -153,7 +156,7 @@ def test_trials_that_reseed_each_other_are_at_risk_until_they_have_own_rng():
     assert "seeded_trials.py:15: torch.manual_seed(0)" in result.findings[0]["line"]
     assert "`import fxlab.guard; fxlab.guard.install(own_rng=True)`" in result.advice[0]
     done = fxlab("check", "--guarded-only", "--own-rng", SCRIPTS / "seeded_trials.py")
-    assert (done.returncode, "as-is run has begun" in done.stderr) == (0, False), done.stdout
+    assert (done.returncode, "run 2" in done.stderr) == (0, False), done.stdout
 
 
 @pytest.mark.parametrize(("where", "found"), [("before", set()), ("inside", {"seed-clash"})])
@@ -198,7 +201,7 @@ def test_errors_that_a_pool_swallows_are_shown_with_their_line():
     done = fxlab("check", "--guarded-only", "pool_swallows_errors.py", cwd=SCRIPTS)
     assert "pool_swallows_errors.py:16: return model(x) @" in done.stdout
     assert "nothing went wrong" not in done.stdout and "Errors that no known" in done.stdout
-    assert re.search(r"whole output is in \S+guarded.log", done.stderr)
+    assert re.search(r"whole output is in \S+run-1.log", done.stderr)
 
 
 def test_a_pools_task_is_named_by_the_line_that_submitted_it():
@@ -282,14 +285,14 @@ def test_the_page_quotes_an_error_as_it_was(script, tmp_path):
     job = script(f"""
         import threading, torch
         def serve():
-            raise ValueError("\\x1b[31m{message}\\x1b[0m")
+            raise ValueError("\\x1b[31m{message}\\x1b[0m\\x1b]0;title\\x07")
         threading.Thread(target=serve, name="服务").start()
     """)
-    done = fxlab("check", "--guarded-only", "-o", tmp_path / "out", job)
+    done = fxlab("check", "--guarded-only", "--include-private", "-o", tmp_path / "out", job, "/a/b", "c/d")
     page = re.sub(r"base64,[\w+/=]+", "", (tmp_path / "out" / "check.html").read_text())
     assert f"服务 failed with ValueError: {html.escape(message)}" in page
     assert "\x1b" not in page + done.stdout and "Warning" not in page + done.stderr
-    assert "script.py:4" in page and "<script" not in page
+    assert f"{job} /a/b c/d" in page and "script.py:4" in page and "<script" not in page
 
 
 def test_a_thread_that_is_told_that_it_compiles_during_an_export(script):

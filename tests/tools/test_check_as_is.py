@@ -4,8 +4,6 @@ import json
 import re
 import resource
 import shutil
-import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -16,7 +14,8 @@ from jobs import HEAD
 from fxlab import FxlabError
 from fxlab.results.privacy import scrub
 from fxlab.tools.check.runs import check, open_record
-from fxlab.tools.watch import wording
+from fxlab.tools.check.text import for_terminal
+from fxlab.tools.watch.call_sites import FrameSummary, users_line
 
 SCRIPTS = ROOT / "tests" / "tools" / "scripts"
 OWN_RNG = "`import fxlab.guard; fxlab.guard.install(own_rng=True)`"
@@ -53,7 +52,7 @@ def test_a_job_from_the_field(name, own_rng, found, advice):
 def test_as_is_sees_only_the_jobs_own_guard(how, status, said):
     done = fxlab("check", "--as-is", SCRIPTS / "guards_itself.py", how)
     assert (done.returncode, said in done.stdout) == (status, True), done.stdout
-    assert ("fxlab.guard.install()`" in done.stdout, "plain run," in done.stdout) == (bool(status), False)
+    assert ("install()`" in done.stdout, "plain run," in done.stdout) == (bool(status), False)
 
 
 @pytest.mark.parametrize("as_is", [True, False])
@@ -63,7 +62,7 @@ def test_a_copy_of_the_guard_in_another_package_is_seen_and_its_run_is_not_calle
     shutil.copytree(ROOT / "fxlab" / "guard", job.parent / "theirs" / "fix")
     (result,) = check([str(job), "whole"], as_is=as_is)
     assert (result.verdict, [*result.runs]) == ("nothing-found", ["as-is"] if as_is else ["as-is", "guarded"])
-    assert "installed `theirs.fix`. Options: own_rng." in wording.checked(result)
+    assert "installed `theirs.fix`. Options: own_rng." in for_terminal(result)
 
 
 EVALUATES = """
@@ -76,6 +75,18 @@ SPECTRAL_NORM_AND_DROPOUT = """
 block = nn.Sequential(nn.utils.spectral_norm(nn.Linear(32, 32)), nn.Dropout(), nn.Tanh())
 beside(int, lambda: checkpoint(block, torch.randn(4, 32), use_reentrant=False).sum().backward())
 """
+SAVES_THEN_RESTORES = """
+import numpy
+saved, drawn = threading.Event(), threading.Event()
+def evaluate():
+    state = {save}()
+    saved.set(), drawn.wait(60), {restore}(state)
+def draw():  # once, and it has ended before the restore
+    time.sleep(0.3), {draw}(), saved.wait(60), drawn.set()
+together(draw, evaluate)
+"""
+PYTHONS = {"save": "random.getstate", "restore": "random.setstate", "draw": "random.random"}
+NUMPYS = {"save": "numpy.random.get_state", "restore": "numpy.random.set_state", "draw": "numpy.random.rand"}
 SEEDS_UNDER_A_LOCK = """
 lock = threading.Lock()
 def request():
@@ -90,15 +101,68 @@ together(request, request)
     [
         (EVALUATES, {("draws-rewound", "cpu")}),
         ("beside(random.random, lambda: random.seed(1))", {("seed-clash", "python")}),
-        ("beside(random.random, lambda: random.setstate(random.getstate()))", {("draws-rewound", "python")}),
+        (SAVES_THEN_RESTORES.format(**PYTHONS), {("draws-rewound", "python")}),
+        (SAVES_THEN_RESTORES.format(**NUMPYS), {("draws-rewound", "numpy")}),
         (SPECTRAL_NORM_AND_DROPOUT, set()),
         (SEEDS_UNDER_A_LOCK, set()),
     ],
-    ids=["fork_rng", "python's seed", "python's restore", "state of its own", "under a lock"],
+    ids=[
+        "fork_rng",
+        "python's seed",
+        "python's restore",
+        "numpy's restore",
+        "state of its own",
+        "under a lock",
+    ],
 )
 def test_any_write_to_a_shared_generator(script, text, found):
     (result,) = check([str(script(HEAD + text))], as_is=True)
     assert found_in(result) == found
+
+
+def test_a_seed_clash_never_names_a_thread_that_did_not_draw(script):
+    job = """
+done = threading.Event()
+def spin():
+    while not done.is_set():
+        pass
+threading.Thread(target=spin, name="busy").start()
+beside(random.random, lambda: random.seed(1)), done.set()
+"""
+    (result,) = check([str(script(HEAD + job))], as_is=True)
+    assert [(found["kind"], found["other"]) for found in result.findings] == [("seed-clash", None)]
+
+
+OVERLAPPING_BLOCKS = """
+first_in, second_in, first_out = (threading.Event() for _ in range(3))
+def block(owner, name, before, entered, leave):
+    before and before.wait(60)
+    found = getattr(owner, name)
+    setattr(owner, name, not default), entered.set(), leave.wait(60), setattr(owner, name, found)
+    first_out.set()
+for owner, name in ((torch.backends.mkldnn, "enabled"), (torch.backends.cudnn, "benchmark")):
+    default = getattr(owner, name)
+    first = lambda: block(owner, name, None, first_in, second_in)
+    together(first, lambda: block(owner, name, first_in, second_in, first_out))
+    first_in.clear(), second_in.clear(), first_out.clear()
+"""
+
+
+def test_a_switch_that_is_set_through_a_property_is_heard(script):
+    (result,) = check([str(script(HEAD + OVERLAPPING_BLOCKS))], as_is=True)
+    assert [found["what"].split()[2] for found in result.findings] == ["mkldnn_enabled", "cudnn_benchmark"]
+
+
+def test_cudnn_flags_that_overlap_are_found():
+    (result,) = check([str(SCRIPTS / "cudnn_flags_overlap.py")], guarded_only=True)
+    assert (result.verdict, found_in(result)) == ("still-at-risk", {("setting-left", None)})
+    assert all(name in for_terminal(result) for name in ("cudnn_deterministic", "cudnn_allow_tf32"))
+
+
+def test_a_job_that_cannot_run_twice_is_not_blamed_on_threads(tmp_path):
+    (result,) = check([str(SCRIPTS / "cannot_run_twice.py")], folder=tmp_path)
+    assert (result.verdict, result.findings) == ("fails-anyway", [])
+    assert result.detail.startswith("The job cannot run twice") and "FileExistsError" in result.detail
 
 
 def test_following_the_advice_passes_the_gate_and_says_that_the_clash_is_gone(script):
@@ -130,17 +194,22 @@ def test_a_python_that_is_too_old_says_so_and_rules_out_an_all_clear(script, tmp
     assert open_record(tmp_path / "r.json")[0].verdict == "watched: invalid"
 
 
-def test_a_worker_that_does_not_see_the_main_threads_limit_is_told_so(each_torch, script):
+def test_a_worker_that_does_not_see_the_main_threads_config_is_told_so(each_torch, script):
     job = script("""
         import threading, torch
-        torch._dynamo.config.recompile_limit = 9
-        fast = torch.compile(lambda x: x + 1, backend="eager", dynamic=False)
-        worker = threading.Thread(target=lambda: [fast(torch.ones(n)) for n in range(2, 12)])
-        worker.start(), worker.join(120)
+        config = torch._dynamo.config
+        config.capture_scalar_outputs, config.recompile_limit = True, 9
+        def work():
+            config.recompile_limit = 20
+            torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
+        with config.patch(verbose=True):
+            (worker := threading.Thread(target=work)).start(), worker.join(120)
     """)
     (result,) = check([str(job)], guarded_only=True, python=each_torch.python)
     differs = release(each_torch) != "2.11"
-    assert ("The main thread set 9" in result.findings[0]["what"]) == differs
+    assert [found["what"].rpartition(".")[2] for found in result.findings] == [
+        "capture_scalar_outputs"
+    ] * differs
     assert ("inside each worker" in result.advice[0]) == differs
 
 
@@ -155,7 +224,7 @@ def test_failures_are_counted_by_thread_and_a_huge_message_is_cut(script):
                 [pool.submit(fail, size) for size in sizes]
     """)
     (result,) = check([str(job)], as_is=True)
-    text = wording.checked(result)
+    text = for_terminal(result)
     assert "(122 times: 120 on a_0, 2 on b_0)" in text and "characters cut ...]" in text
     assert len(json.dumps(result)) < 1e6
 
@@ -171,8 +240,8 @@ def test_inductors_own_traces_stay_out_of_the_timeline(script):
 def test_no_line_of_fxlabs_is_given_as_the_users(tmp_path):
     (tmp_path / "turn_lock.py").touch()
     files = ["/app/train.py", ROOT / "fxlab/results/stacks.py", "/link/fxlab/paths.py", tmp_path / "waits.py"]
-    stack = [wording.FrameSummary(str(file), 3, "f") for file in files]
-    assert wording.users_line(stack) == "/app/train.py:3: "
+    stack = [FrameSummary(str(file), 3, "f") for file in files]
+    assert users_line(stack) == "/app/train.py:3: "
 
 
 @pytest.mark.fast
@@ -204,30 +273,3 @@ def test_a_file_that_does_not_fit_in_memory_gets_a_clear_error(tmp_path):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30)),
     )
     assert done.stderr.splitlines()[-1].endswith("FxlabError: there is not enough memory to read r.json")
-
-
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGINT"])
-def test_a_signal_to_exec_reaches_its_command(script, name):
-    # Bash can lose a SIGINT that comes while it starts a program, so the script waits in a builtin.
-    job = script(f"trap 'exit 9' {name[3:]}\necho ready\nfor i in {{1..600}}; do read -t 0.1; done", "run.sh")
-    command = [sys.executable, "-m", "fxlab", "exec", job]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        process.stdout.readline()
-        process.send_signal(getattr(signal, name))
-        assert process.wait(60) == 9
-
-
-def test_a_signal_that_comes_while_exec_starts_its_command_is_not_lost(script):
-    launcher = script("""
-        import signal, subprocess, sys
-        from fxlab.cli import main
-
-        class Signalled(subprocess.Popen):
-            def __init__(self, *arguments, **options):
-                super().__init__(*arguments, **options)
-                signal.raise_signal(signal.SIGTERM)
-
-        subprocess.Popen = Signalled
-        sys.exit(main(["exec", "sleep", "5"]))
-    """)
-    assert run_python(sys.executable, launcher).returncode == 128 + signal.SIGTERM

@@ -299,3 +299,11 @@ def test_a_compiles_own_draws_on_one_thread_are_no_finding(script, tmp_path):
     """)
     fxlab("exec", "--no-guard", "--record", tmp_path / "r.json", path)
     assert load(tmp_path / "r.json")[0].outcome == "ok"
+
+
+def test_a_python_that_lost_the_guard_is_named_though_another_had_it(script, tmp_path):
+    script("import torch, subprocess, sys; subprocess.run([sys.executable, '-E', '-c', '1'])", "kept.py")
+    script("import torch, time; time.sleep(1)", "lost.py")
+    script(f"{sys.executable} kept.py\nPYTHONPATH=$PWD {sys.executable} lost.py\n", "run.sh")
+    said = fxlab("exec", "run.sh", cwd=tmp_path).stderr
+    assert re.findall(r"runs without the guard: \S+ (.*?)\. ", said) == ["-E -c 1", "lost.py"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import tempfile
 from pathlib import Path
 
@@ -11,14 +10,12 @@ from markupsafe import Markup
 
 from ... import __version__
 from ...errors import FxlabError, file_errors
-from ...files import write_atomically
+from ...files import write_together
 from ...pages.templating import GENERATOR, templates
 from ...results import Results
-from ...results.privacy import scrub
-from ..watch import explanations, wording
-from . import display, verdicts
+from ...results.privacy import without_escape_codes
+from . import explanations, notebook, text, verdicts
 
-RELATIVE_FOLDERS = r"(?<![^\s='])(?:[\w.+@-]+/)+"
 MARKS = {"check.html": GENERATOR, "check.json": '"kind": "check"'}
 
 
@@ -34,35 +31,31 @@ def require_room(folder: Path) -> None:
 
 
 def write(results: Results, folder: str | os.PathLike[str]) -> Path:
-    """Write check.html and check.json for the check `results` into `folder`, and return the page's path."""
-    display.require_finished(results)
+    """Write check.html and check.json for the check `results` into `folder`, and return the page's path.
+
+    They hold all of `results`, so pass it through `for_sending` first to leave the private parts out.
+    """
+    notebook.require_finished(results)
     require_room(folder := Path(folder).expanduser())
-    header = scrub({**results.header, "kind": "check"}, True)
-    shared = Results(scrub([*results], True), environment=results.environment, header=header, recorded=True)
-    # The command's words are often relative paths, which may start anywhere under the home directory.
-    shared[0]["job"] = re.sub(RELATIVE_FOLDERS, "…/", shared[0].job)
-    shared.header["command"] = re.sub(RELATIVE_FOLDERS, "…/", shared.command)
-    shared.save(folder / "check.json")
-    steps = list(shared[0].advice)
+    header = {**results.header, "kind": "check"}
+    saved = Results(results, environment=results.environment, header=header, recorded=True)
+    result = saved[0]
+    steps = list(result.advice)
     if any("import fxlab.guard" in step for step in steps):
         steps.insert(0, explanations.GET_FXLAB.format(version=__version__))
-    text = (
-        templates()
-        .get_template("job.html")
-        .render(
-            result=shared[0],
-            answer=verdicts.ANSWERS.get(
-                shared[0].verdict, "This run was only watched, so it has no verdict."
-            ),
-            method=explanations.METHOD,
-            findings=Markup(display.findings_as_html(shared[0])),
-            steps=steps,
-            own_guard=wording.own_guard(shared[0]),
-            version=__version__,
-            timelines=[Markup(plot.as_html(with_narrow=True)) for plot in display.timeline_plots(shared)],
-            provenance=shared.provenance,
-            command=shared.command,
-        )
+    template = templates().get_template("job.html")
+    markup = template.render(
+        result=result,
+        answer=verdicts.ANSWERS.get(result.verdict, "This run was only watched, so it has no verdict."),
+        method=explanations.METHOD,
+        findings=Markup(notebook.findings_as_html(result)),
+        steps=steps,
+        own_guard=text.own_guard(result),
+        version=__version__,
+        timelines=[Markup(plot.as_html(with_narrow=True)) for plot in notebook.timeline_plots(saved)],
+        provenance=saved.provenance,
     )
-    write_atomically(folder / "check.html", text)
-    return folder / "check.html"
+    page = folder / "check.html"
+    with file_errors(f"cannot write to {folder}"):
+        write_together({page: without_escape_codes(markup), folder / "check.json": saved.to_json()})
+    return page

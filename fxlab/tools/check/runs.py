@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -14,6 +15,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from traceback import FrameSummary
 from typing import Any
 
 from ...errors import FxlabError
@@ -22,12 +24,14 @@ from ...processes.jobs import Job, wait_until
 from ...processes.runner import Runner, runner_for
 from ...results import Result, Results, load
 from ...results.outcomes import summary
-from ...results.privacy import scrub, without_escape_codes
+from ...results.privacy import without_escape_codes
 from ..exec.commands import command_line
 from ..triage import triage
-from ..watch import watch_file, wording
+from ..watch.call_sites import users_line
+from ..watch.messages import headline
 from ..watch.plan import HOLD_VARIABLE
-from . import verdicts
+from ..watch.record import of_children
+from . import text, verdicts
 
 STOP_SECONDS = 20  # from SIGTERM to SIGKILL
 IDLE_SECONDS, IDLE_CPU_SECONDS = 60, 1.0
@@ -69,14 +73,19 @@ def check(
     if not as_is:
         flags["guarded"] = ["--own-rng", *patches] if own_rng else [*patches]
     keep_output, tell = tell is not None, tell or (lambda _: None)
-    how = "twice, as it is and guarded. Whatever it does, it does twice" if len(flags) == 2 else "once"
+    how = (
+        "twice: without fxlab's guard, and then with it. Whatever it does, it does twice"
+        if len(flags) == 2
+        else "once"
+    )
     tell(f"this runs `{shlex.join(job)}` {how}.")
     environment, start = runner.environment, time.perf_counter()
     with tempfile.TemporaryDirectory(prefix="fxlab-check-") as scratch:
         runs = {}
-        for name, options in flags.items():
-            tell(f"the {name} run has begun")
-            path = Path(scratch, f"{name}.json")
+        for number, (name, options) in enumerate(flags.items(), 1):
+            # Only a run's end shows whether it was plain, or the job installed a guard of its own.
+            tell(f"run {number} of {len(flags)} has begun")
+            path = Path(scratch, f"run-{number}.json")
             command = ["exec", "--record", str(path), *options, *(job if is_module else ["--", *job])]
             run = _run(runner, command, path, folder, search, seconds, tell)
             is_plain = name == "as-is" and not as_is and not run["guards"]
@@ -85,8 +94,8 @@ def check(
         if keep_output and (about["findings"] or about["errors"] or about["verdict"] == "fails-anyway"):
             kept = tempfile.mkdtemp(prefix="fxlab-output-")
             logs = [str(shutil.move(log, kept)) for log in Path(scratch).glob("*.log")]
-            tell(f"the job's whole output is in {' and '.join(sorted(logs, reverse=True))}")
-    result = scrub({**about, "seconds": round(time.perf_counter() - start, 1), "runs": runs})
+            tell(f"the job's whole output is in {' and '.join(sorted(logs))}")
+    result = {**about, "seconds": round(time.perf_counter() - start, 1), "runs": runs}
     return Results([result], environment=environment, header={"kind": "check"})
 
 
@@ -94,12 +103,12 @@ def open_record(path: str | os.PathLike[str]) -> Results:
     """Open the saved check, or the record of `fxlab exec --watch`, at `path`."""
     stored = load(path)
     try:
-        children = watch_file.of_children(Path(path), stored.header.get("run", "")).values()
+        children = of_children(Path(path), stored.header.get("run", "")).values()
         result = verdicts.as_check(stored, [child[0] for child in children])
-        wording.checked(result)  # reads every part that a page or a notebook will
+        text.for_terminal(result)  # reads every part that a page or a notebook will
     except (AttributeError, LookupError, TypeError) as error:
         raise FxlabError(f"{path} is damaged, and cannot be read as a record: {summary(error)}") from error
-    return Results([scrub(dict(result))], environment=stored.environment, header=stored.header, recorded=True)
+    return Results([result], environment=stored.environment, header=stored.header, recorded=True)
 
 
 def _run(
@@ -125,13 +134,18 @@ def _run(
     }
     arguments = {"command": command, "variables": variables, "folder": str(folder or os.getcwd())}
     with runner.server(fresh=True) as server:
-        job = Job(server, "tools.exec.commands:become_fxlab", arguments, STOP_SECONDS)
+        job = Job(server, "tools.exec.commands:become_fxlab", arguments, timeout=0)  # _wait decides
         try:
             ending = _wait(job, path, seconds, tell)
             stacks = _stacks(path)
             if ending:
                 _stop(job, mark, signal.SIGTERM if ending == "time" else signal.SIGKILL)
-            job.wait()
+            wait_until(job.ended, STOP_SECONDS)
+        except KeyboardInterrupt:
+            tell(f"asking the job to stop. It has {STOP_SECONDS} s; press Ctrl-C again to kill it")
+            _stop(job, mark, signal.SIGINT)
+            wait_until(job.ended, STOP_SECONDS)
+            raise
         finally:
             _stop(job, mark, signal.SIGKILL)
         status, printed = job.read("status"), without_escape_codes(job.printed())
@@ -139,7 +153,7 @@ def _run(
     if not path.exists():
         raise FxlabError(f"the job did not start: {printed.strip() or status}")
     first = load(path)
-    processes = [first[0], *(each[0] for each in watch_file.of_children(path, first.header["run"]).values())]
+    processes = [first[0], *(each[0] for each in of_children(path, first.header["run"]).values())]
     run = {**verdicts.summarise(processes), "printed": printed[-4000:], "stopped": ending == "time"}
     run["failure"] = _failure(run, ending, status, processes)
     if stacks:
@@ -189,7 +203,7 @@ def _wait(job: Job, path: Path, seconds: float | None, tell: Callable[[str], Non
             return "time"
         if elapsed % PROGRESS_SECONDS == 0:
             spans = sum(load(each)[0].spans for each in path.parent.glob(f"{path.stem}*.json"))
-            tell(f"the {path.stem} run has gone on for {elapsed} s, with {spans} compiles and traces so far")
+            tell(f"it has gone on for {elapsed} s, with {spans} compiles and traces so far")
         cpu.append(usage.cpu_seconds(int(job.read("pid") or -1)))
         if not seconds and len(cpu) == IDLE_SECONDS and max(cpu) - min(cpu) < IDLE_CPU_SECONDS:
             os.killpg(int(job.read("pid")), signal.SIGURG)  # a watched process answers with its stacks
@@ -203,7 +217,7 @@ def _stacks(path: Path) -> str:
 
 
 def _failure(run: verdicts.Run, ending: str, status: str, processes: list[Result]) -> str:
-    errors = [wording.headline(failure, alone=True) for failure in run["failures"] if failure["raised"]]
+    errors = [headline(failure, alone=True) for failure in run["failures"] if failure["raised"]]
     if ending in ("hang", "idle"):
         return "it hung" + f": nothing ran for {IDLE_SECONDS} s. A server needs --seconds" * (
             ending == "idle"
@@ -211,22 +225,23 @@ def _failure(run: verdicts.Run, ending: str, status: str, processes: list[Result
     if run["dead_threads"]:
         return errors[-1] if errors else "a thread died"
     if not ending and status != "0":
-        last_line = [
-            line for line in run["printed"].splitlines() if not line.startswith(("fxlab watch:", "fxlab:"))
-        ][-1:]
         how = (
             f"died on {signal.Signals(-int(status)).name}"
             if status[:1] == "-"
             else f"exited with status {status}"
         )
-        return "; its last line: ".join([f"it {how}", *last_line])
+        return "; its last line: ".join([f"it {how}", *text.own_output(run)[-1:]])
     exits = [f"in a child, {c.detail}" for c in processes[1:] if c.detail.startswith("the script exited")]
     deaths = [death for process in processes for death in process.dead_children]
     return next(iter(deaths + exits * (not ending)), "")
 
 
 def _finding(kind: str, what: str, stacks: str) -> dict[str, Any]:
-    lines = dict.fromkeys(wording.users_line(stack) for stack in wording.dumped_stacks(stacks))
+    """A finding about the whole job, at the user's line in each stack that faulthandler has dumped."""
+    lines: dict[str | None, None] = {}
+    for dump in stacks.split("(most recent call first)")[1:]:
+        frames = re.findall(r'File "(.*)", line (\d+) in (.*)', dump)[::-1]
+        lines[users_line([FrameSummary(path, int(line), name) for path, line, name in frames])] = None
     return {
         "kind": kind,
         "thread": "the job",

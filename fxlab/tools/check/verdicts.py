@@ -7,9 +7,10 @@ from typing import Any
 
 from ...errors import FxlabError
 from ...results import Result, Results
-from ..watch.explanations import HOW_IT_IS_LOST
-from ..watch.watch_file import COUNTS
+from ..exec.lost_pythons import HOW_IT_IS_LOST
+from ..watch.record import COUNTS
 from .advice import advise
+from .explanations import RUN_AFRESH
 
 Run = dict[str, Any]
 EXIT_STATUS = {
@@ -63,48 +64,52 @@ def judge(runs: dict[str, Run]) -> dict[str, Any]:
     findings = [each for name in runs for each in _distinct(name, found[name])]
     others = {name: [f for f in run["failures"] if f not in found[name]] for name, run in runs.items()}
     errors = [{**each, "is_unexplained": True} for name in runs for each in _distinct(name, others[name])]
-    verdict, detail, advice = _verdict(findings, runs)
-    if errors and verdict != "fails-anyway":
-        detail += " Errors that no known thread bug explains also ended some of its threads or tasks."
-    if not last["processes"]:
-        detail = f"None of the job's Pythons was checked, or had the guard. {detail}"
-        advice = list(dict.fromkeys([HOW_IT_IS_LOST, *advice]))
-    return {"verdict": verdict, "detail": detail, "advice": advice, "findings": findings, "errors": errors}
+    verdict, summary, advice = _verdict(findings, runs)
+    # The summary is all in our own words, so it can be sent. The detail also quotes the job.
+    quoted = [f"It could not reach: {command}" for command in last["unreached"]]
+    if verdict == "fails-anyway":
+        quoted = [f"The failure: {last['failure'] or first['failure']}"]
+    elif errors:
+        summary += " Errors that no known thread bug explains also ended some of its threads or tasks."
+    detail = " ".join([summary, *quoted])
+    return dict(
+        verdict=verdict, summary=summary, detail=detail, advice=advice, findings=findings, errors=errors
+    )
 
 
 def _verdict(findings: list[dict[str, Any]], runs: dict[str, Run]) -> tuple[str, str, list[str]]:
     first, (last_name, last) = next(iter(runs.values())), list(runs.items())[-1]
+    advice = advise(findings, runs)
     if any(finding["run"] == last_name for finding in findings):
         if last_name == "as-is":
-            return "at-risk", "Something goes wrong in the job as it is.", advise(findings, runs)
-        return (
-            "still-at-risk",
-            "Something goes wrong even with fxlab's guard installed.",
-            advise(findings, runs),
+            return "at-risk", "Something goes wrong in the job as it is.", advice
+        return "still-at-risk", "Something goes wrong even with fxlab's guard installed.", advice
+    if last["failure"] and not first["failure"]:
+        summary = (
+            "The job cannot run twice, it seems: only its second run failed, and by no known thread bug."
         )
-    if failure := last["failure"] or (not findings and first["failure"]):
+        return "fails-anyway", summary, [RUN_AFRESH, *advice]
+    if last["failure"] or (not findings and first["failure"]):
         advice = ["Fix that, and check again. If it fails only with threads, try processes, or one lock."]
-        return "fails-anyway", f"The job fails, and no known thread bug explains it: {failure}", advice
-    unreached = [f"it started a Python that fxlab could not reach: {c}" for c in last["unreached"]]
-    unattached = [
-        f"a detector could not attach to {name}" for name in first["unattached"] + last["unattached"]
-    ]
-    unseen = "; ".join(dict.fromkeys(unreached + unattached))
+        return "fails-anyway", "The job fails, and no known thread bug explains it.", advice
+    if not last["processes"]:
+        return "no-overlap", "None of the job's Pythons was checked, or had the guard.", [HOW_IT_IS_LOST]
+    unseen = [f"a detector could not attach to {name}" for name in first["unattached"] + last["unattached"]]
+    if last["unreached"]:
+        unseen.append("it started a Python that fxlab could not reach")
+    missed = f" The check did not see all of the job: {'; '.join(dict.fromkeys(unseen))}." if unseen else ""
     if findings:
-        detail = "A thread bug showed in the first run, and was not seen with fxlab's guard."
-        return "needs-guard", detail + (f" But {unseen}." if unseen else ""), advise(findings, runs)
+        summary = "A thread bug showed in the first run, and was not seen with fxlab's guard."
+        return "needs-guard", summary + missed, advice
     if unseen:
         strange = "This torch, or a library that patches it, differs from those that fxlab knows."
-        advice = [HOW_IT_IS_LOST if unreached else strange]
-        return "no-overlap", f"The check did not see all of the job: {unseen}.", advice
+        return "no-overlap", missed.strip(), [HOW_IT_IS_LOST if last["unreached"] else strange]
     return _without_findings(first)
 
 
 def _without_findings(run: Run) -> tuple[str, str, list[str]]:
     again = ["This covers only the code and inputs that ran. Check again when they, or torch, change."]
     no_clash = "No seed or restore of a random generator clashed with another thread."
-    if not run["processes"]:
-        return "no-overlap", "So this proves nothing.", []
     if not (run["spans"] or run["compile_calls"] or run["stopped"]):
         if run["threads"]:
             return "nothing-found", f"The job compiled nothing. {no_clash}", again
@@ -133,7 +138,8 @@ def _findings(name: str, run: Run, other: Run) -> list[dict[str, Any]]:
         or (name != "guarded" and failure["culprit"] and failure["what"].partition(":")[0] not in shared)
     ]
     threaded = run["overlaps"] or any(not e["thread"].startswith("MainThread") for e in run["timeline"])
-    if not found and run["failure"] and not other["failure"] and run["spans"] and threaded:
+    fails_alone = name != "guarded" and run["failure"] and not other["failure"]
+    if not found and fails_alone and run["spans"] and threaded:
         return [{"kind": "failure", "thread": "the job", "what": f"failed: {run['failure']}"}]
     return found
 

@@ -1,4 +1,4 @@
-"""Carry out a plan in this process."""
+"""Install the guard and the watcher in this process, at the moment when the job imports torch."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...guard.import_hook import AfterImport
 from ..watch.plan import HOLD_VARIABLE, Plan
+from . import lost_pythons
 
 if TYPE_CHECKING:
     from ..watch.watcher import Watcher
@@ -25,7 +26,7 @@ def watch(plan: Plan, command: list[str], is_child: bool) -> Watcher | None:
         return None
     from ..watch.watcher import Watcher
 
-    return Watcher(plan, command, is_child)
+    return Watcher(plan, command, is_child, lost_pythons.commands)
 
 
 def patch_torch(plan: Plan, watcher: Watcher | None) -> None:
@@ -37,7 +38,7 @@ def patch_torch(plan: Plan, watcher: Watcher | None) -> None:
             with contextlib.suppress(OSError):
                 os.unlink(plan.unguarded_mark)
     if watcher:
-        from ..watch.probes import attach
+        from ..watch.listeners import attach
 
         attach(watcher, holding=HOLD_VARIABLE in os.environ)
 
@@ -104,6 +105,7 @@ def _end_of_environment_setup(path: str) -> int:
 
 def join_as_child() -> None:
     """A child that never imports torch is left alone, and so is one that is itself an fxlab command."""
+    lost_pythons.mark_as_reached()
     plan, command = Plan.inherited(), sys.orig_argv[1:]
     if plan and not any(
         os.path.basename(word) == "fxlab" or word.startswith("fxlab.") for word in command[:3]

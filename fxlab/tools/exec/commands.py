@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import sys
 from typing import NoReturn
 
@@ -47,4 +48,5 @@ def become_fxlab(command: list[str], variables: dict[str, str | None], folder: s
     """A user's job needs an interpreter of its own, in which it is the one to import torch."""
     environment = {**os.environ, **{name: value for name, value in variables.items() if value}}
     os.chdir(folder)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it, and the job would too
     os.execve(sys.executable, [sys.executable, "-m", "fxlab", *command], environment)

@@ -8,26 +8,21 @@ import importlib.machinery
 import os
 import pkgutil
 import runpy
-import signal
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from ...errors import file_errors
-from ...processes.lifetime import die_with_parent
 from ...results.showing import say
-from ..watch.explanations import HOW_IT_IS_LOST
 from ..watch.plan import Plan
 from .arming import once_torch_is_imported, patch_torch, watch
 from .commands import command_line
+from .lost_pythons import HOW_IT_IS_LOST, mark_as_reached
+from .supervisor import run_command
 
 if TYPE_CHECKING:
-    from ..watch.watcher import Watcher
-
-PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+    pass
 
 
 def launch(
@@ -44,7 +39,7 @@ def launch(
     plan, outer = Plan(guarded, None, os.urandom(8).hex(), options), Plan.inherited()
     is_child = record is None and outer is not None and outer.record is not None
     if record is not None:
-        from ..watch.watch_file import own_file
+        from ..watch.record import own_file
 
         plan = plan._replace(record=str(own_file(record)))
     elif outer and is_child:  # a job that starts itself with `fxlab exec` stays watched
@@ -58,7 +53,12 @@ def launch(
     )
     plan.pass_on()
     if command:
-        return _run_command(command, watcher)
+        status = run_command(command)
+        if watcher:
+            watcher.record.endings.status = status
+        return status if status >= 0 else 128 - status
+    if guarded or watcher:
+        mark_as_reached()
 
     # Torch reads environment variables as it loads, so the script must be the one to import it.
     once_torch_is_imported(lambda: patch_torch(plan, watcher))
@@ -104,30 +104,6 @@ def _say_at_exit_if_unguarded(outer_mark: str | None) -> str:
 
     atexit.register(say_if_unguarded)
     return mark
-
-
-def _run_command(command: list[str], watcher: Watcher | None) -> int:
-    """Each Python that the command starts picks up the plan. We stay, to say if none did."""
-    child: subprocess.Popen[bytes] | None = None
-    came_early: list[int] = []
-
-    def pass_on(number: int, _: object) -> None:
-        if child is None:
-            came_early.append(number)
-        elif number != signal.SIGINT or not os.isatty(0):  # a terminal sends Ctrl-C to the child as well
-            child.send_signal(number)
-
-    for number in (getattr(signal, name) for name in PASSED_ON):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which the command must inherit
-            signal.signal(number, pass_on)
-    with file_errors(f"cannot run {command[0]!r}"):
-        child = subprocess.Popen(command, close_fds=False, preexec_fn=die_with_parent)
-    for number in came_early:
-        child.send_signal(number)
-    status = child.wait()
-    if watcher:
-        watcher.record.endings.status = status
-    return status if status >= 0 else 128 - status
 
 
 def _search_first(folder: str) -> None:

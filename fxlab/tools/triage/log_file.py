@@ -89,8 +89,8 @@ def _ends_of(line: str, length: int) -> str:
 def _text_of(path: str) -> Iterator[str]:
     """The text in blocks. We open the file ourselves, so that fsspec cannot take its path for a URL."""
     import charset_normalizer
-    from fsspec.compression import compr
-    from fsspec.utils import infer_compression
+    from fsspec.compression import compr  # type: ignore[import-untyped]
+    from fsspec.utils import infer_compression  # type: ignore[import-untyped]
 
     try:
         with ExitStack() as stack:

@@ -167,6 +167,15 @@ SIGNATURES = (
     RECOMPUTE_DIFFERS,
     BROKEN_CAPTURE,
     Signature(
+        r"(?<=Error: )fxlab\.guard: ",
+        "",
+        (),
+        "thread-bug",
+        (),
+        "The guard met a race that it cannot make right, and raised rather than give a wrong result.",
+        "Its message names the cause, and the way out.",
+    ),
+    Signature(
         r"is_initialized && !tls\.stack\.empty\(\) INTERNAL ASSERT FAILED",
         "/autograd/graph.py",
         ("__exit__",),

@@ -1,1 +1,5 @@
-"""The watcher, which runs inside a job and notes what its threads do to each other. It needs only torch."""
+"""The watcher: inside a job's process, hear what goes wrong between its threads, and who caused it.
+
+listeners.py attaches it to torch, and each other detector has a file. They report to watcher.py, which keeps
+its findings in a file through record.py. `fxlab check` adds compile_holds.py, to force threads to overlap.
+"""

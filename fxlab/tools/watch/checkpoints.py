@@ -16,9 +16,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from . import hooks, wording
+from . import patching
+from .call_sites import own_stack, users_line
 from .generators import in_use, state_of
-from .watcher import Watcher, own_stack
+from .threads import name_of
+from .watcher import Watcher
 
 ELEMENTS, TOLERANCE = 257, 0.02  # dropout moves values far more than a kernel's order of summing does
 ALWAYS, THEN_EVERY = 50, 97  # when only watching, since a comparison waits for the device
@@ -75,16 +77,16 @@ def listen(watcher: Watcher, compares_all: bool) -> None:
 
     def begin() -> Callable[[str], None] | None:
         """A checkpoint begins. Returns how to report it, if it is to be compared."""
-        if watcher.mine() or torch._C._are_functorch_transforms_active():
+        if watcher.spans.mine() or torch._C._are_functorch_transforms_active():
             return None
         if (number := next(numbers)) > ALWAYS and number % THEN_EVERY and not compares_all:
             return None
         # On a GPU the report comes from autograd's thread, so the trainer is noted now.
-        trainer, stack = watcher.name_of(threading.current_thread()), own_stack()[::-1]
+        trainer, stack = name_of(threading.current_thread()), own_stack()
 
         def report(generator: str) -> None:
             what = "recomputed a checkpoint while another thread used the generator, and got other values"
-            where = {"thread": trainer, "line": wording.users_line(stack), "line_is": "made the checkpoint"}
+            where = {"thread": trainer, "line": users_line(stack), "line_is": "made the checkpoint"}
             watcher.report("checkpoint-mismatch", what, generator=generator, **where)  # type: ignore[arg-type]
 
         return report
@@ -93,7 +95,7 @@ def listen(watcher: Watcher, compares_all: bool) -> None:
         if describe is None or not (report := begin()):
             return describe
         sample = lambda x: _Sample(describe(x), x, report)  # noqa: E731
-        hooks.hidden(sample)
+        patching.hidden(sample)
         return sample
 
     def outputs_of(context: Any, report: Any, outputs: Any) -> Any:
@@ -105,12 +107,14 @@ def listen(watcher: Watcher, compares_all: bool) -> None:
 
     module = "torch.utils.checkpoint"
     sampling = {"self.metadata_fn = metadata_fn": "self.metadata_fn = _watch_describing(metadata_fn)"}
-    hooks.insert(module, "_CheckpointFrame.__init__", sampling, _watch_describing=describing)
+    patching.insert(module, "_CheckpointFrame.__init__", sampling, _watch_describing=describing)
     counting = "recomp_idx = target_frame.recomp_counter[gid]"
     again = {counting: "...\n_watch_saved_again(target_frame, recomp_idx)"}
-    hooks.insert(module, "_recomputation_hook.__init__", again, _watch_saved_again=_saved_again)
+    patching.insert(module, "_recomputation_hook.__init__", again, _watch_saved_again=_saved_again)
     first = {"run_function(": "_watch_outputs(ctx, _watch_begin(), ...)"}
-    hooks.insert(module, "CheckpointFunction.forward", first, _watch_outputs=outputs_of, _watch_begin=begin)
-    hooks.insert(
+    patching.insert(
+        module, "CheckpointFunction.forward", first, _watch_outputs=outputs_of, _watch_begin=begin
+    )
+    patching.insert(
         module, "CheckpointFunction.backward", {"ctx.run_function(": "_watch_outputs(ctx, None, ...)"}
     )

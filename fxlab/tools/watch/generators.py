@@ -19,15 +19,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C import DispatchKey
+from torch._prims import rng_prims
 
 from ...guard.edits import Edits
 from ...guard.generators import no_modes
 from ...guard.import_hook import once_imported
 from ...guard.rewriting import BODY
 from ...results.stacks import cpu_seconds
-from . import hooks
-from .holds import POLL_SECONDS, Holds
-from .watcher import Span, Watcher, other_threads, own_line
+from . import patching
+from .call_sites import own_line
+from .compile_holds import POLL_SECONDS, Holds
+from .spans import Span
+from .threads import about_other, other_threads
+from .watcher import Watcher
 
 # The longest pause, and the most that one line of the job is paused in all, in seconds.
 PAUSES = {"seeded": (3, 9), "saved": (1, 4), "restored": (1, 4)}
@@ -71,7 +76,7 @@ def _shared_state(name: str) -> object:
     if name == "python":
         return super(random.Random, random._inst).getstate()
     if name == "numpy":
-        return pickle.dumps(sys.modules["numpy.random"].get_state(legacy=False))
+        return pickle.dumps(sys.modules["numpy.random"].mtrand._rand.get_state(legacy=False))
     return state_of(torch.default_generator if name == "cpu" else in_use(name))
 
 
@@ -81,10 +86,29 @@ def _caller() -> str:
     return next((name for name in modules if not f"{name}.".startswith(GO_BETWEENS)), "")
 
 
+def _caller_names(function: str) -> bool:
+    """Whether the code that called the hooked function mentions it."""
+    return function in sys._getframe(2).f_code.co_names
+
+
+def _note_who_runs() -> Callable[[], dict[str, Any]]:
+    """Return a function that names the other thread that has run since now, if only one has.
+
+    A draw leaves no sign of who made it, so with more than one we name none.
+    """
+    before = {thread: cpu_seconds(thread) for thread in other_threads()}
+
+    def only_one() -> dict[str, Any]:
+        ran = [t for t in {*before, *other_threads()} if before.get(t, -1) != cpu_seconds(t)]
+        return about_other(ran[0]) if len(ran) == 1 else {"other": None}
+
+    return only_one
+
+
 class _Mine(threading.local):
     def __init__(self) -> None:
         # By generator, the other thread that used it: since this one saved it, and during its last compile.
-        self.since_save: dict[str, dict[str, Any]] = {}
+        self.since_save: dict[tuple[str, str], dict[str, Any]] = {}
         self.in_compile: dict[str, dict[str, Any]] = {}
         self.dynamo_is_returning = False
 
@@ -100,31 +124,51 @@ class Generators:
         else:
             for name, module in (("cpu", "torch.random"), ("cuda", "torch.cuda.random")):
                 restoring = {BODY: f"_watch_restoring({name!r}, new_state)\n..."}
-                hooks.insert(module, "set_rng_state", restoring, _watch_restoring=self._unforced_restore)
+                patching.insert(module, "set_rng_state", restoring, _watch_restoring=self._unforced_restore)
 
     def _listen(self) -> None:
         for name, verb, module, function in CALLS:
             after = {BODY: f"try: ...\nfinally: _watch_heard({name!r}, {verb!r})"}
-            hooks.insert(module, function, after, _watch_heard=self.heard)
+            patching.insert(module, function, after, _watch_heard=self.heard)
+        # Dynamo's C++ saves Python's generator too, on behalf of a frame whose code has no such call.
+        saved = "if self is _inst and _watch_asks('getstate'): _watch_heard('python', 'saved')"
+        saving = {BODY: f"try: ...\nfinally:\n {saved}"}
+        patching.insert(
+            "random", "Random.getstate", saving, _watch_asks=_caller_names, _watch_heard=self.heard
+        )
         for verb, function in (("seeded", "Random.seed"), ("restored", "Random.setstate")):
             # The guard may drop a call of Python's setter, so these are heard only if they run to their end.
             after = {BODY: f"...\nif self is _inst: _watch_heard('python', {verb!r})"}
-            hooks.insert("random", function, after, _watch_heard=self.heard)
+            patching.insert("random", function, after, _watch_heard=self.heard)
         if torch.__version__ >= "2.12":  # dynamo's C++ restores Python's generator as soon as this returns
             returning = {BODY: "try: ...\nfinally: _watch_mine.dynamo_is_returning = True"}
             callback = "torch._dynamo.convert_frame", "CatchErrorsWrapper.__call__"
-            hooks.insert(*callback, returning, _watch_mine=self.mine)
+            patching.insert(*callback, returning, _watch_mine=self.mine)
 
-        def write(verb: str, original: Any, *args: Any, **kwargs: Any) -> None:
-            original(*args, **kwargs)
+        def call(verb: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
             self.heard("numpy", verb)
+            return result
 
         def listen_to_numpy(module: Any) -> None:
-            hooks.wrap(module, "seed", functools.partial(write, "seeded"))
-            hooks.wrap(module, "set_state", functools.partial(write, "restored"))
+            for function, verb in (("get_state", "saved"), ("seed", "seeded"), ("set_state", "restored")):
+                patching.wrap(module, function, functools.partial(call, verb))
 
-        hooks.hidden(write)
+        patching.hidden(call)
         once_imported(Edits(), "numpy.random", listen_to_numpy)
+
+        def replay(kernel: Any, operator: Any, *args: Any, **kwargs: Any) -> Any:
+            """A compiled checkpoint on a GPU swaps a state in for one operator. No GPU has run this."""
+
+            def once_swapped(*args: Any, **kwargs: Any) -> Any:
+                self.heard("cuda", "restored")
+                return operator(*args, **kwargs)
+
+            return kernel(once_swapped, *args, **kwargs)
+
+        kernels = rng_prims.graphsafe_run_with_rng_state.py_kernels
+        for key in (DispatchKey.CUDA, DispatchKey.BackendSelect):
+            kernels[key] = functools.partial(replay, kernels[key])
 
     def heard(self, name: str, verb: str) -> None:
         """This thread has just saved, seeded or restored the generator `name`."""
@@ -137,7 +181,7 @@ class Generators:
             what = f"compiled, which rewound another thread's draws from {NAMES[name]} generator"
             self.watcher.report("draws-rewound", what, **self.mine.in_compile.pop(name))
         by_the_guard = caller.endswith(".random_state")
-        if by_dynamo or by_the_guard or caller.startswith(COMPILERS) or self.watcher.mine():
+        if by_dynamo or by_the_guard or caller.startswith(COMPILERS) or self.watcher.spans.mine():
             return
         self.watcher.counts.update(generator_writes=verb != "saved" and bool(other_threads()))
         if is_private or _shared_state(name) is None:
@@ -147,8 +191,8 @@ class Generators:
             if verb == "saved":
                 self._pause(name, verb)
         elif verb == "saved":
-            self.mine.since_save[name] = self._pause(name, verb)
-        elif other := self.mine.since_save.pop(name, None) or self._pause(name, verb):
+            self.mine.since_save[name, "restored"] = self._pause(name, verb)
+        elif other := self.mine.since_save.pop((name, verb), None) or self._pause(name, verb):
             kind = "seed-clash" if verb == "seeded" else "draws-rewound"
             kind = "checkpoint-mismatch" if caller == "torch._prims.rng_prims" else kind
             what = f"{verb} {NAMES[name]} random generator while another thread was using it"
@@ -156,9 +200,12 @@ class Generators:
 
     def _pause(self, name: str, verb: str) -> dict[str, Any]:
         """Sleep, and return the other thread that used the generator meanwhile, if one did."""
-        states, visitors = {_shared_state(name)}, list[threading.Thread]()
+        who_ran, visitors = _note_who_runs(), list[threading.Thread]()
+        states = {_shared_state(name)}
         if (name, verb) == ("cpu", "seeded"):  # another thread may have drawn already
             states.add(state_of(torch.Generator().manual_seed(torch.default_generator.initial_seed())))
+        if len(states) > 1:
+            return {"other": None}
         generator = in_use(name) if name == "cuda" else name
         if (theirs := self._visitors.setdefault(generator, visitors)) is not visitors:
             if verb != "saved":
@@ -168,7 +215,6 @@ class Generators:
             place, (longest, in_all) = (own_line(), name, verb), PAUSES[verb]
             start, enough = time.monotonic(), STATES_TO_SEE if verb == "saved" else 2
             end = start + min(longest, in_all - self._paused_for[place])
-            cpu = {thread: cpu_seconds(thread) or 0 for thread in other_threads()}
             while time.monotonic() < end and len(states) < enough and not visitors:
                 if not other_threads(working=True):
                     break
@@ -177,19 +223,19 @@ class Generators:
             self._paused_for[place] += time.monotonic() - start
         finally:
             del self._visitors[generator]
-        if len(states) == 1 and not visitors:
-            return {}
-        busiest = sorted(other_threads() or cpu, key=lambda t: cpu.get(t, 0) - (cpu_seconds(t) or 0))
-        return next(map(self.watcher.about_other, visitors + busiest), {})
+        if visitors:
+            return about_other(visitors[0])
+        return who_ran() if len(states) > 1 else {}
 
     def _around_hold(self, span: Span, wait: Callable[[], None]) -> None:
         """A compile has saved the generators, and is about to be paused."""
         names = ("cpu", "cuda", "python") if span.what.startswith("compile") else ()
+        who_ran = _note_who_runs()
         before = {name: _shared_state(name) for name in names}
         wait()
         used = [name for name in names if _shared_state(name) != before[name]]
         span.beside.update(used)
-        self.mine.in_compile = dict.fromkeys(used, span.others[0] if span.others else {})
+        self.mine.in_compile = dict.fromkeys(used, who_ran())
 
     def _unforced_restore(self, name: str, state: Any) -> None:
         """With no pause, a compile's own draws cannot be told from another thread's."""

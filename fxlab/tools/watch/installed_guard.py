@@ -22,7 +22,5 @@ def installed_guard() -> dict[str, Any]:
                 "missing": [
                     patch for patch, state in states.items() if state not in ("applied", "not needed")
                 ],
-                # Older releases overwrite the detectors in the functions that they patch.
-                "is_old": not hasattr(package, "review"),
             }
     return {}

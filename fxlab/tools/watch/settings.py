@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import re
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from . import hooks
-from .holds import Holds
-from .watcher import Watcher, own_line
+from . import patching
+from .call_sites import own_line
+from .compile_holds import Holds
+from .threads import name_of
+from .watcher import Watcher
 
-SETTINGS = {  # the setter in torch._C: what it sets, and its getter there
-    "_set_default_dtype": ("the default dtype", "get_default_dtype"),
-    "_set_deterministic_algorithms": ("deterministic mode", "_get_deterministic_algorithms"),
-    "_set_cudnn_enabled": ("cuDNN's switch", "_get_cudnn_enabled"),
-    "_set_cudnn_benchmark": ("cuDNN's benchmark mode", "_get_cudnn_benchmark"),
-    "_set_mkldnn_enabled": ("oneDNN's switch", "_get_mkldnn_enabled"),
-    "_set_sdp_use_flash": ("flash attention's switch", "_get_flash_sdp_enabled"),
-    "_set_sdp_use_math": ("math attention's switch", "_get_math_sdp_enabled"),
-    "_set_sdp_use_mem_efficient": ("efficient attention's switch", "_get_mem_efficient_sdp_enabled"),
-}
+# These three write one setting, in older and newer ways.
+MATMUL_PRECISION = ("_set_float32_matmul_precision", "_set_cublas_allow_tf32", "_set_fp32_precision_setter")
 
 
 @dataclass
@@ -41,10 +38,17 @@ class _Change:
 
 class _Setting:
     def __init__(self, name: str, read: Callable[[], object], watcher: Watcher, holds: Holds | None) -> None:
-        self.name, self.read, self.watcher, self.holds = name, read, watcher, holds
+        self.name, self._read, self.watcher, self.holds = name, read, watcher, holds
         self.mine = threading.local()
         self.in_force: _Change | None = None
         self.last_change: tuple[threading.Thread, str | None] = threading.current_thread(), None
+
+    def read(self) -> object:
+        with contextlib.suppress(
+            RuntimeError
+        ):  # some getters raise once two ways to set TF32 have been mixed
+            return self._read()
+        return None
 
     def write(self, original: Any, *args: Any, **kwargs: Any) -> None:
         me, before = threading.current_thread(), self.read()
@@ -67,7 +71,7 @@ class _Setting:
                     f"put {self.name} back to {after}, a value that another thread had set only for a while"
                 )
                 other: dict[str, Any] = {
-                    "other": self.watcher.name_of(overwritten[0]),
+                    "other": name_of(overwritten[0]),
                     "other_line": overwritten[1],
                 }
                 self.watcher.report("setting-left", what, **other)
@@ -82,15 +86,31 @@ def _is_write_back() -> bool:
 
 
 def listen(watcher: Watcher, holds: Holds | None) -> None:
-    for setter, (name, getter) in SETTINGS.items():
-        hooks.wrap(torch._C, setter, _Setting(name, getattr(torch._C, getter), watcher, holds).write)
+    """Torch has no list of its switches, so take every setter that the source of torch.backends names."""
+    source = "".join(path.read_text("utf-8") for path in Path(torch.__file__).parent.glob("backends/**/*.py"))
+    setters = {"_set_default_dtype", "_set_deterministic_algorithms", *MATMUL_PRECISION}
+    setters.update(name for name in re.findall(r"\b_set_\w+", source) if hasattr(torch._C, name))
+    # Properties such as cudnn.benchmark took hold of their setters when torch was imported.
+    backends = [module for name, module in list(sys.modules.items()) if name.startswith("torch.backends")]
+    properties = [
+        each for module in backends for each in vars(type(module)).values() if hasattr(each, "setter")
+    ]
     precision = _Setting("the matmul precision", _matmul_precision, watcher, holds)
-    for setter in ("_set_float32_matmul_precision", "_set_cublas_allow_tf32", "_set_fp32_precision_setter"):
-        hooks.wrap(torch._C, setter, precision.write)
+    for setter in setters:
+        original, name = getattr(torch._C, setter), setter.removeprefix("_set_")
+        getters = f"_get_{name}", f"get_{name}", f"_get_{name.removeprefix('sdp_use_')}_sdp_enabled"
+        read = next((getattr(torch._C, getter) for getter in getters if hasattr(torch._C, getter)), None)
+        if setter in MATMUL_PRECISION:
+            patching.wrap(torch._C, setter, precision.write)
+        elif read:
+            patching.wrap(torch._C, setter, _Setting(f"torch's {name}", read, watcher, holds).write)
+        for each in properties:
+            if each.setter is original:
+                each.setter = getattr(torch._C, setter)
 
 
 def _matmul_precision() -> str:
-    """Torch's own getter raises once the old and the new way of setting it have been mixed."""
+    """In the older way's words, however it was set."""
     if torch._C._get_fp32_precision_getter("mkldnn", "matmul") == "bf16":
         return "medium"
     return "high" if torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32" else "highest"

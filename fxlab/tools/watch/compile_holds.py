@@ -19,8 +19,10 @@ from torch.fx import _symbolic_trace
 
 from ...guard.rewriting import BODY
 from ...results.stacks import cpu_seconds, stack_of
-from . import hooks
-from .watcher import Span, Watcher, other_threads
+from . import patching
+from .spans import Span
+from .threads import other_threads
+from .watcher import Watcher
 
 HOLD_SECONDS = 3.0
 POLL_SECONDS = 0.0001  # often enough to catch a thread in one short tensor operation
@@ -38,11 +40,11 @@ class Holds:
         self._turns: Counter[int] = Counter()
         self._traces: Counter[object] = Counter()
         # By this point a trace has set the flag and patched nn.Module. Not every compile traces.
-        hooks.wrap(_symbolic_trace, "_patch_wrapped_functions", self._then_hold)
-        hooks.wrap(OutputGraph, "call_user_compiler", self._then_hold)
+        patching.wrap(_symbolic_trace, "_patch_wrapped_functions", self._then_hold)
+        patching.wrap(OutputGraph, "call_user_compiler", self._then_hold)
         turn = {BODY: "if not _watch_in_dynamo(): _watch_turn('calls a module')\n..."}
         named = {"_watch_turn": self.take_turn, "_watch_in_dynamo": torch.compiler.is_dynamo_compiling}
-        hooks.insert("torch.nn.modules.module", "Module._wrapped_call_impl", turn, **named)
+        patching.insert("torch.nn.modules.module", "Module._wrapped_call_impl", turn, **named)
         self._start_watchdog()
         os.register_at_fork(after_in_child=lambda: self._start_watchdog(forked=True))
 
@@ -54,15 +56,14 @@ class Holds:
         self._note_beside(what, thread)
 
     def _note_beside(self, what: str, thread: threading.Thread) -> None:
-        for span in self.watcher.outermost():
+        for span in self.watcher.spans.outermost():
             if span.thread is not thread and thread not in span.beside:
                 span.beside.add(thread)
-                span.others.append(self.watcher.about_other(thread))
                 self.watcher.note(what, thread=thread)
 
     def _then_hold(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         made = original(*args, **kwargs)
-        for span in self.watcher.mine()[:1]:
+        for span in self.watcher.spans.mine()[:1]:
             if not span.held and other_threads():
                 span.held = True
                 self._traces[span.line] += span.what.startswith("trace")
@@ -99,7 +100,7 @@ class Holds:
                     faulthandler.dump_traceback_later(FREEZE_SECONDS, file=stacks)  # needs no GIL
                 time.sleep(1)
                 now, earlier, still = time.monotonic(), still, {}
-                for span in self.watcher.outermost():
+                for span in self.watcher.spans.outermost():
                     cpu = cpu_seconds(span.thread) or 0.0
                     since, cpu_then = earlier.get(span, (now, cpu))
                     files = " ".join(code.co_filename for code in stack_of(span.thread))

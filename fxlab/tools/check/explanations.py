@@ -6,24 +6,27 @@ GET_FXLAB = (
     "Ask whoever sent you this page for fxlab {version}, which made it. It is not on PyPI. In that folder, "
     "run `pip install --no-deps .` with the job's Python."
 )
-ADD_THE_GUARD = "Run this line before your threads start, in each process: `{line}`"
-ABOUT_OWN_RNG = (
-    "That option gives each thread its own generator in torch; Python's and NumPy's stay shared. On GPUs, "
-    "give each thread a GPU of its own, and call `torch.cuda.set_device` before the seed."
+ADD_THE_GUARD = (
+    "Run this line before your threads start, in each process: `import fxlab.guard; fxlab.guard.install()`"
 )
-OWN_GENERATOR = "Give each thread, or each request, a generator of its own: `{}`."
-MAKE_A_GENERATOR = {
-    "cpu": "torch.Generator().manual_seed(seed)",
-    "cuda": "torch.Generator(device).manual_seed(seed)",
-    "python": "random.Random(seed)",
-    "numpy": "numpy.random.default_rng(seed)",
+APPLY_EVERY_PATCH = "The job's own guard lacks some patches. Call its `install()` with no `only` or `skip`."
+INSTALL_SOONER = "The job has the guard by its end. Make sure that it is installed before any thread starts."
+OWN_GENERATOR = {
+    "cpu": "Seed inside `with torch.random.fork_rng():` on the thread that draws, or give that thread a "
+    "generator of its own: `torch.Generator().manual_seed(seed)`.",
+    "cuda": "Give each thread a GPU of its own, and call `torch.cuda.set_device` before the seed. Or give it "
+    "a generator of its own: `torch.Generator(device).manual_seed(seed)`.",
+    "python": "Give each thread, or each request, a generator of its own: `random.Random(seed)`.",
+    "numpy": "Give each thread, or each request, a generator of its own: `numpy.random.default_rng(seed)`.",
 }
-CONFIG_IN_EACH_THREAD = (
-    "From torch 2.12 each thread has its own config, so set that limit inside each worker."
+RUN_AFRESH = (
+    "Clear what the first run left, such as an output folder, and check again with `--guarded-only`. If "
+    "that fails too, the guard may be at fault: please report it."
 )
-HOW_IT_IS_LOST = (
-    "fxlab reaches a Python 3.11 or later through PYTHONPATH, when it imports torch. In a launch script, "
-    "write `PYTHONPATH=$PWD:$PYTHONPATH`, and start Python without -E, -I or -S."
+LEFT_OUT = (
+    "Left out, since they can hold secrets: the job's arguments and output, its source code, folder names, "
+    "and all but the type of any error that is not a known race. The sender can put them back with "
+    "`--include-private`."
 )
 METHOD = (
     "fxlab's guard is a set of patches that keep what `torch.compile` does on one thread away from the "
@@ -37,7 +40,9 @@ METHOD = (
 class Explanation(NamedTuple):
     title: str
     cost: str
-    way_round: str = "The guard does not cover this. Put one lock around the lines named, or use processes."
+    way_around: str = "The guard does not cover this. Put one lock around the lines named, or use processes."
+    # Stands in for a finding's own text in what is sent, where that text quotes the job. See sending.py.
+    when_sent: str = ""
 
 
 EXPLANATIONS = {
@@ -45,6 +50,7 @@ EXPLANATIONS = {
         "One thread's compile made another thread fail",
         "While torch compiles or traces a model, it changes state that all threads share. Work that another "
         "thread does meanwhile can raise, so that request or training step is lost.",
+        when_sent="met a known race",
     ),
     "draws-rewound": Explanation(
         "Random numbers are repeated",
@@ -79,6 +85,23 @@ EXPLANATIONS = {
         "function needs up to two graphs for each device and variant; with `dynamic=False`, one for each "
         'shape on each device. TORCH_LOGS="recompiles" lists the causes. '
         "If `suppress_errors` is on, turn it off to see the error.",
+        when_sent="ran compiled code in eager mode",
+    ),
+    "config-unseen": Explanation(
+        "A thread compiled without the job's config",
+        "From torch 2.12 each thread has its own config, and a new thread starts with torch's defaults.",
+        "Set that config inside each worker, such as in a pool's `initializer`.",
+    ),
+    "stale-graph": Explanation(
+        "An outdated graph is served for good",
+        "Another thread changed a value after a compile had read it. Torch then stores the old graph under "
+        "the new value, so later calls ignore the change, with no error.",
+        when_sent="compiled a graph from a value that changed during the compile",
+    ),
+    "export-call": Explanation(
+        "A model was called while another thread exported it",
+        "An export puts fake parameters into the model itself, so the call gets a FakeTensor or an error.",
+        "Export a copy, `copy.deepcopy(model)`, or export before the model starts to serve.",
     ),
     "device-guard": Explanation(
         "On a machine with no GPU, the process can crash",
@@ -98,13 +121,13 @@ EXPLANATIONS = {
         "a compile wait for another thread's compile.",
     ),
     "failure": Explanation(
-        "The job failed in only one of the two runs",
+        "The job failed without the guard, and not with it",
         "The cause is not one that fxlab knows. The end of the job's output may show it.",
-        "Read the end of the guarded run's output. If the job cannot be run twice in a row, clear what the "
-        "first run leaves. Otherwise the guard may be at fault: please report it.",
+        when_sent="failed",
     ),
     "error": Explanation(
         "An error ended a thread or a task",
         "That work was lost. The error is not one of the thread bugs that fxlab knows.",
+        when_sent="failed",
     ),
 }

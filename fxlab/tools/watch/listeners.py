@@ -1,4 +1,4 @@
-"""Where the watcher listens. A warm call runs none of this, unless compiles are being held."""
+"""Attach the watcher's detectors to torch. A warm call runs none of this, unless compiles are being held."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 from torch._dynamo import convert_frame, exc
+from torch._guards import active_fake_mode
+from torch._subclasses import FakeTensor
 from torch.fx import Tracer
 
 from ...guard import device_guard
@@ -21,11 +23,14 @@ from ...guard.rewriting import BODY
 from ...results.environment import describe
 from ...results.outcomes import summary
 from ...results.stacks import stack_of
-from . import checkpoints, hooks, settings
+from . import checkpoints, patching, settings
+from .call_sites import own_line, task
+from .compile_holds import Holds
+from .config import Config
 from .generators import Generators
-from .holds import Holds
 from .installed_guard import installed_guard
-from .watcher import Watcher, own_line, task
+from .threads import name_of
+from .watcher import Watcher
 
 COMPILE_WRAPPER = "torch._dynamo.eval_frame", "_TorchDynamoContext.__call__.<locals>.compile_wrapper"
 # Known races are raised in or below these, if not in a compile or a trace.
@@ -41,12 +46,13 @@ HEAR_ERRORS = "try: ...\nexcept Exception as _watch_error:\n _watch_passing(_wat
 
 def attach(watcher: Watcher, holding: bool) -> None:
     watcher.record.environment = describe(ask_cuda=False)
+    watcher.unattached = patching.unattached
     holds = Holds(watcher) if holding else None
     _listen_for_spans(watcher)
     _listen_for_errors(watcher)
     _listen_for_eager(watcher)
     body = "_watch_turn('calls a compiled function')\n" * holding + HEAR_ERRORS
-    hooks.insert(
+    patching.insert(
         *COMPILE_WRAPPER, {BODY: body}, _watch_passing=watcher.passing, _watch_turn=holds and holds.take_turn
     )
     Generators(watcher, holds)
@@ -55,15 +61,21 @@ def attach(watcher: Watcher, holding: bool) -> None:
     _listen_for_tasks()
     _listen_to_is_compiling(watcher)
     if holding:
+        _listen_for_exported_calls(watcher)
         _get_past_device_guard(watcher)
     watcher.save()
 
 
 def _listen_for_spans(watcher: Watcher) -> None:
+    config = Config()
+    if torch.__version__ >= "2.12":
+        config.listen()
+
     def compile_frame(original: Any, code: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.cuda.is_initialized() and not watcher.record.environment["gpus"]:
             watcher.record.environment = describe()
         name = f"{code.co_name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
+        config.compare(watcher)
         try:
             with watcher.span("compile", name):
                 return original(code, *args, **kwargs)
@@ -77,10 +89,10 @@ def _listen_for_spans(watcher: Watcher) -> None:
         with watcher.span("trace", getattr(root, "__name__", type(root).__name__)):
             return original(tracer, root, *args, **kwargs)
 
-    hooks.wrap(convert_frame, "_compile", compile_frame)
-    hooks.wrap(Tracer, "trace", trace)
+    patching.wrap(convert_frame, "_compile", compile_frame)
+    patching.wrap(Tracer, "trace", trace)
     counting = {BODY: "_watch_watcher.counts['compile_calls'] += 1\n..."}
-    hooks.insert("torch._dynamo.eval_frame", "optimize", counting, _watch_watcher=watcher)
+    patching.insert("torch._dynamo.eval_frame", "optimize", counting, _watch_watcher=watcher)
 
 
 def _listen_for_errors(watcher: Watcher) -> None:
@@ -91,7 +103,7 @@ def _listen_for_errors(watcher: Watcher) -> None:
         original(thread)
 
     def thread_born(make_hook: Any) -> Any:
-        watcher.counts.update(threads=not watcher.mine())
+        watcher.counts.update(threads=not watcher.spans.mine())
         return functools.partial(thread_died, make_hook())
 
     def future_failed(original: Any, future: Future[Any], error: BaseException | None) -> None:
@@ -104,45 +116,41 @@ def _listen_for_errors(watcher: Watcher) -> None:
             if any(code.co_name == "compile_wrapper" for code in stack_of(thread)):
                 return watcher.report("reset", "reset dynamo during a compiled call", other=thread.name)
 
-    hooks.wrap(Future, "set_exception", future_failed)
+    patching.wrap(Future, "set_exception", future_failed)
     in_a_pool = {"result = (False, e)": "_watch_failed(e, ends_thread=False)\n..."}
-    hooks.insert("multiprocessing.pool", "worker", in_a_pool, _watch_failed=watcher.failed)
+    patching.insert("multiprocessing.pool", "worker", in_a_pool, _watch_failed=watcher.failed)
     # Threads ask for this at birth, so it holds even if the script sets threading.excepthook.
-    hooks.wrap(threading, "_make_invoke_excepthook", thread_born)
-    hooks.insert("torch._dynamo", "reset", {BODY: "_watch_reset()\n..."}, _watch_reset=resetting)
+    patching.wrap(threading, "_make_invoke_excepthook", thread_born)
+    patching.insert("torch._dynamo", "reset", {BODY: "_watch_reset()\n..."}, _watch_reset=resetting)
     for place in RAISERS:
-        hooks.insert(*place, {BODY: HEAR_ERRORS}, _watch_passing=watcher.passing)
+        patching.insert(*place, {BODY: HEAR_ERRORS}, _watch_passing=watcher.passing)
 
 
 def _listen_for_eager(watcher: Watcher) -> None:
-    main_threads_limits: dict[str, object] = {}  # from torch 2.12 no other thread can read its config
-
-    def config_set(name: str, value: object) -> None:
-        if name.endswith("_limit") and threading.current_thread() is threading.main_thread():
-            main_threads_limits[name.replace("cache_size", "recompile")] = value  # the older name
-
     def check_limit(original: Any, *args: Any, **kwargs: Any) -> Any:
         exceeded, limit = answer = original(*args, **kwargs)
-        function = watcher.mine()[-1].what.removeprefix("compile ") if watcher.mine() else "a function"
+        function = (
+            watcher.spans.mine()[-1].what.removeprefix("compile ") if watcher.spans.mine() else "a function"
+        )
         if exceeded and function not in watcher.over_limit:
             watcher.over_limit.append(function)
             cause = str(sys._getframe(2).f_locals.get("recompile_reason")).partition("\n")[0][:200]
             mine = getattr(torch._dynamo.config, limit)
             what = f"found that {function} has hit {limit} ({mine}), so new inputs run in eager mode"
-            if is_unseen := main_threads_limits.get(limit, mine) != mine:
-                what += f". The main thread set {main_threads_limits[limit]}, which this thread does not see"
-            watcher.report("eager", f"{what}. The last recompile: {cause}", config_differs=is_unseen)
+            watcher.report("eager", f"{what}. The last recompile: {cause}")
         return answer
 
     def read_before_raising(config: Any) -> bool:
         raising = bool(config.__getattr__("error_on_nested_fx_trace"))
-        if not raising and sys._getframe(1).f_code.co_name == "compile_wrapper" and not watcher.is_tracing():
+        if (
+            not raising
+            and sys._getframe(1).f_code.co_name == "compile_wrapper"
+            and not watcher.spans.is_tracing()
+        ):
             watcher.report("eager", "ran a compiled function in eager mode", holder="trace")
         return raising
 
-    setter = "torch.utils._config_module", "ConfigModule.__setattr__"
-    hooks.insert(*setter, {BODY: "_watch_config_set(name, value)\n..."}, _watch_config_set=config_set)
-    hooks.wrap(convert_frame, "exceeds_recompile_limit", check_limit)
+    patching.wrap(convert_frame, "exceeds_recompile_limit", check_limit)
     # compile_wrapper reads this setting only once it has found the flag set.
     type(torch._dynamo.config).error_on_nested_fx_trace = property(read_before_raising)
 
@@ -156,8 +164,8 @@ def _listen_for_tasks() -> None:
         task.submitted_at = getattr(item, "submitted_at", None)
         original(item, *args)
 
-    hooks.wrap(_WorkItem, "__init__", submit)
-    hooks.wrap(_WorkItem, "run", run)
+    patching.wrap(_WorkItem, "__init__", submit)
+    patching.wrap(_WorkItem, "run", run)
 
 
 def _listen_to_is_compiling(watcher: Watcher) -> None:
@@ -166,7 +174,7 @@ def _listen_to_is_compiling(watcher: Watcher) -> None:
     def asked() -> None:
         # Dynamo and FX ask too, on their way to errors that are reported as such.
         caller = str(sys._getframe(2).f_globals.get("__name__"))
-        if watcher.mine() or vars(asking) or caller.startswith(("torch._dynamo", "torch.fx")):
+        if watcher.spans.mine() or vars(asking) or caller.startswith(("torch._dynamo", "torch.fx")):
             return
         asking.now = True
         try:
@@ -176,7 +184,21 @@ def _listen_to_is_compiling(watcher: Watcher) -> None:
             del asking.now
 
     body = {BODY: "if _watch_watcher.spans: _watch_asked()\n..."}
-    hooks.insert("torch.compiler", "is_compiling", body, _watch_watcher=watcher, _watch_asked=asked)
+    patching.insert("torch.compiler", "is_compiling", body, _watch_watcher=watcher, _watch_asked=asked)
+
+
+def _listen_for_exported_calls(watcher: Watcher) -> None:
+    def called(module: torch.nn.Module) -> None:
+        weights = [*module._parameters.values(), *module._buffers.values()]
+        if any(isinstance(weight, FakeTensor) for weight in weights) and not active_fake_mode():
+            what = "called a model that held the fake weights of another thread's export"
+            watcher.report("export-call", what, holder="")
+
+    asking = "if not _watch_in_dynamo() and _watch_watcher.spans and not _watch_watcher.spans.mine():"
+    body = {BODY: f"{asking} _watch_called(self)\n..."}
+    patching.insert(
+        "torch.nn.modules.module", "Module._call_impl", body, _watch_watcher=watcher, _watch_called=called
+    )
 
 
 def _get_past_device_guard(watcher: Watcher) -> None:
@@ -188,10 +210,10 @@ def _get_past_device_guard(watcher: Watcher) -> None:
         is_patched = "device_guard" in installed_guard().get("patches", ())
         if not (first[0].is_alive() or first[0] is threading.main_thread() or is_patched):
             what = "compiled after the first thread to compile had exited"
-            watcher.report("device-guard", what, other=watcher.name_of(first[0]), hazards=["device-guard"])
+            watcher.report("device-guard", what, other=name_of(first[0]), hazards=["device-guard"])
         original()
 
     with contextlib.suppress(NotNeeded):
         device_guard.apply(Edits())  # not install(), or the job would seem to have a guard
         if torch.__version__ < "2.12":
-            hooks.wrap(torch._C, "_ensureCUDADeviceGuardSet", registering)
+            patching.wrap(torch._C, "_ensureCUDADeviceGuardSet", registering)

@@ -16,7 +16,7 @@ from ...errors import FxlabError, file_errors
 from ...guard.waits import in_forked_child
 from ...results import Results, load
 from ...results.outcomes import cut
-from . import wording
+from . import messages
 from .endings import Endings
 from .plan import Plan
 
@@ -102,9 +102,9 @@ class Record:
             if self.is_written:  # a forked child that did nothing of note, such as a data loader's, has none
                 self._write(finished=True)
                 _sigterm_marker(self.path).unlink(missing_ok=True)
-                wording.say(f"the record is in {self.path}")
+                messages.say(f"the record is in {self.path}")
         except FxlabError as error:
-            wording.say(str(error))
+            messages.say(str(error))
 
     def _write(self, finished: bool) -> None:
         with self._saving:
@@ -122,7 +122,7 @@ class Record:
                 )
             if children and result["torch"] is None:  # it only supervises, so their work is all there is
                 result["remedy"] = "guard" if self.plan.guarded else "none"
-                outcomes = [] if outcomes[0][1] == wording.NO_TORCH else outcomes
+                outcomes = [] if outcomes[0][1] == messages.NO_TORCH else outcomes
             for name, (child,) in children.items():
                 outcomes.append((child.outcome, f"in {name}: {child.detail}"))
                 result["remedy"] = "none" if child.remedy == "none" else result["remedy"]
@@ -145,9 +145,9 @@ class Record:
 
     def _outcome(self, seen: dict[str, Any], finished: bool) -> tuple[str, str]:
         if crashes := [failure for failure in seen["failures"] if failure["raised"]]:
-            return "crash", wording.headline(crashes[0])
+            return "crash", messages.headline(crashes[0])
         if silent := [failure for failure in seen["failures"] if failure["kind"] != "eager"]:
-            return "wrong", wording.headline(silent[0])
+            return "wrong", messages.headline(silent[0])
         if not finished:
             return "killed", "the record ends here: the script was killed, or is still running"
         if self.endings.status and self.endings.status not in STOPPED:
@@ -161,7 +161,7 @@ class Record:
         if seen["unattached"]:
             return "invalid", f"a detector could not attach to {seen['unattached'][0]}"
         if seen["torch"] is None:
-            return "invalid", wording.NO_TORCH
+            return "invalid", messages.NO_TORCH
         return "ok", "no thread was seen to fail" + ", until SIGTERM stopped it" * (
             self.endings.status in STOPPED
         )

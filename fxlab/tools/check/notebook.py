@@ -14,7 +14,7 @@ from ...plots.style import Plot
 from ...results import Result, Results
 from ...results.privacy import without_escape_codes
 from ...results.showing import with_code, without_math
-from ..watch.wording import by_kind, finding, own_guard
+from .text import by_kind, finding, own_guard, own_output
 
 
 def require_finished(found: Results | None) -> None:
@@ -33,7 +33,7 @@ def verdict(found: Results) -> None:
         note(installed)
     for step in result.advice:
         note(f"Next: {step}")
-    note(f"`{result.job}`. {found.provenance}.")
+    note(f"`{result.job}`. {found.provenance}. {result.get('left_out', '')}")
 
 
 def findings(found: Results) -> None:
@@ -59,18 +59,21 @@ def findings_as_html(result: Result) -> str:
                 _block("\n".join(places)),
             ]
     for name, run in result.runs.items():
-        output = [line for line in run.get("printed", "").splitlines() if not line.startswith("fxlab watch:")]
         folded = {f"the traceback of {thread}": text for thread, text in run["tracebacks"].items()}
-        for what, text in {**folded, "the end of its output": "\n".join(output)}.items():
+        for what, text in {**folded, "the end of its output": "\n".join(own_output(run))}.items():
             summary = f"<summary>{name.capitalize()} run: {html.escape(what)}</summary>"
             parts += [f"<details>{summary}{_block(text)}</details>"] if text else []
-    return "".join(parts)
+    return without_escape_codes("".join(parts))
 
 
 def timeline_plots(found: Results) -> Iterator[Plot]:
     for name, run in found[0].runs.items():
         if run["timeline"]:
-            drawn = [Result(timeline=run["timeline"], torch=found[0].torch)]
+            events = [
+                {**event, **{key: without_escape_codes(event[key]) for key in ("thread", "what")}}
+                for event in run["timeline"]
+            ]
+            drawn = [Result(timeline=events, torch=found[0].torch)]
             one = Results(drawn, environment=found.environment, header=found.header, recorded=found.recorded)
             count = sum(each["run"] == name for each in found[0].findings)
             outcome = f"{count or 'no'} finding{'s' * (count > 1)}"
@@ -80,6 +83,4 @@ def timeline_plots(found: Results) -> Iterator[Plot]:
 
 
 def _block(text: str) -> str:
-    return (
-        f'<pre style="white-space:pre-wrap">{html.escape(without_escape_codes(text))}</pre>' if text else ""
-    )
+    return f'<pre style="white-space:pre-wrap">{html.escape(text)}</pre>' if text else ""

@@ -1,0 +1,46 @@
+"""The job's threads: which there are, what to call them, and where they stand."""
+
+from __future__ import annotations
+
+import threading
+import traceback
+import weakref
+from collections import Counter
+from typing import Any
+
+from ...results.stacks import stack_of, top_frame
+from .call_sites import users_line
+
+HOUSEKEEPERS = ("InductorSubproc", "subproc_worker_timer")
+
+_names: weakref.WeakKeyDictionary[threading.Thread, str] = weakref.WeakKeyDictionary()
+namesakes: Counter[str] = Counter()  # how many of the threads that we have named had each name
+
+
+def name_of(thread: threading.Thread) -> str:
+    """Some pools give all their threads one name, so later ones get a number."""
+    if thread not in _names:
+        namesakes[thread.name] += 1
+        number = namesakes[thread.name]
+        _names[thread] = thread.name + f" #{number}" * (number > 1)
+    return _names[thread]
+
+
+def about_other(thread: threading.Thread) -> dict[str, Any]:
+    """The other party to a finding, and the line that it is on now."""
+    with top_frame(thread) as top:
+        stack = traceback.StackSummary.extract(traceback.walk_stack(top), lookup_lines=False) if top else []
+    return {"other": name_of(thread), "other_line": users_line(stack[::-1])}
+
+
+def other_threads(working: bool = False) -> list[threading.Thread]:
+    """The job's own, without the helpers that torch and tqdm start. `working` omits those in a join()."""
+    return [
+        thread
+        for thread in threading.enumerate()
+        if thread is not threading.current_thread()
+        and thread.name not in HOUSEKEEPERS
+        and not type(thread).__module__.startswith("tqdm")
+        and not isinstance(thread, threading._DummyThread)  # autograd's device threads
+        and not (working and any(code.co_qualname == "Thread.join" for code in stack_of(thread)[:2]))
+    ]
