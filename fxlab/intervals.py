@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import random
 import statistics
 from typing import NamedTuple
@@ -24,23 +25,32 @@ class Ratio(NamedTuple):
     low: float
     high: float
     pairs: int
+    launches: int
 
     def __str__(self) -> str:
         if not self.pairs:
             return "no figure (a run failed)"
-        return f"{self.median:.2f}x ({self.low:.2f} to {self.high:.2f}, {self.pairs} pairs)"
+        basis = f"{self.launches} launches" if self.launches > 1 else f"{self.pairs} rounds of one launch"
+        return f"{self.median:.2f}x ({self.low:.2f} to {self.high:.2f}, {basis})"
 
 
 def speed_ratio(results: Results, arm: str, baseline: str) -> Ratio:
-    """The median of arm / baseline over slices of the same turn, with a 95% bootstrap interval."""
-    ratios = [
-        ours / theirs
+    """The speed of `arm` over that of `baseline` in the same round of `results`: a median, and an interval.
+
+    A launch's rounds share its luck, such as where its memory lies. So with several launches, this is the
+    median and the range of their own medians; with six, that range is a 97% interval. With one launch it is a
+    95% bootstrap interval over the rounds, which does not say how another launch would differ.
+    """
+    launches = [
+        list(map(operator.truediv, run.slice_ktok_s, peer.slice_ktok_s))
         for run in results.where(arm=arm)
         for peer in results.where(arm=baseline, seed=run.seed)
-        for ours, theirs in zip(run.get("slice_ktok_s", []), peer.get("slice_ktok_s", []), strict=False)
+        if run.get("slice_ktok_s") and peer.get("slice_ktok_s")
     ]
-    if not ratios:
-        return Ratio(math.nan, math.nan, math.nan, 0)
-    resampler = random.Random(0)
-    medians = sorted(statistics.median(resampler.choices(ratios, k=len(ratios))) for _ in range(1000))
-    return Ratio(statistics.median(ratios), medians[25], medians[974], len(ratios))
+    medians, pairs = list(map(statistics.median, launches)), sum(map(len, launches))
+    if len(launches) == 1:
+        resampler = random.Random(0)
+        resampled = sorted(statistics.median(resampler.choices(launches[0], k=pairs)) for _ in range(1000))
+        return Ratio(medians[0], resampled[25], resampled[974], pairs, 1)
+    medians = medians or [math.nan]
+    return Ratio(statistics.median(medians), min(medians), max(medians), pairs, len(launches))

@@ -108,8 +108,6 @@ def find(name: str, file: str | None = None, folder: Folder = None) -> Listing:
     """
     file = file or HOMES.get(name, FLAG_HOME)
     root = _torch_folder(folder)
-    if root == PACKAGE and file.startswith(("hazards/", "dflash/")):  # as older notebooks name it
-        file = f"experiment/{file}"
     with file_errors(f"cannot read {root.name}/{file}"):
         text = (root / file).read_text(encoding="utf-8")
     found = dict(_definitions(ast.parse(text)))

@@ -44,10 +44,6 @@ def in_a_subprocess():
     return mock.patch.multiple(compile_fx, fx_compile_mode=mode, fx_compile_async=True)
 
 
-def not_freezing():
-    return mock.patch.object(gc, "get_freeze_count", lambda: 1)
-
-
 # By name: how the server wraps the model, and what is in force while it meets the new shape.
 SERVERS = {
     "the caller compiles": (torch.compile, []),
@@ -55,10 +51,9 @@ SERVERS = {
     "async+subprocess": (torch.compile, [in_a_subprocess]),
     "background, 5 ms": (
         recipe.compile_in_background,
-        [not_freezing, lambda: mock.patch.object(recipe, "SWITCH_SECONDS", 0.005)],
+        [lambda: mock.patch.object(recipe, "SWITCH_SECONDS", 0.005)],
     ),
-    "background, 20 µs": (recipe.compile_in_background, [not_freezing]),
-    "background, 20 µs, frozen": (recipe.compile_in_background, []),
+    "background, 20 µs": (recipe.compile_in_background, []),
 }
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..errors import FxlabError
-from ..processes.jobs import Job
 from ..results import Result, Results
 from ..results.showing import say
 
@@ -15,7 +14,6 @@ def collect(
     pending: Iterable[Result], total: int, environment: dict[str, Any], kind: str, progress: bool
 ) -> Results:
     results = Results(environment=environment, header={"kind": kind, "command": f"fxlab.{kind}()"})
-    Job.planned = Job.begun + total
     try:
         for result in pending:
             results.append(result)

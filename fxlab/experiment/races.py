@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import importlib
-import io
 import itertools
-import linecache
 import os
 import platform
 import re
 from collections.abc import Callable, Iterable
-from types import ModuleType
 from typing import Any
 
 from ..errors import FxlabError, require_choice, require_count
 from ..processes.runner import Runner, runner_for
-from ..remedies import MOMENTS, REMEDIES, SENT_FILE
+from ..remedies import MOMENTS, REMEDIES
 from ..results import Result, Results
 from ..results.privacy import scrub
 from .batch import as_list, collect
@@ -23,6 +19,7 @@ from .dflash.devices import resolve
 from .hazards import HAZARDS
 
 ENTRY = "experiment.hazards.trial:perform"
+SENT_FILE = "<dynamic-code>"  # the file name that cloudpickle gives a function
 RemedyLike = str | Callable[[], object]
 
 
@@ -139,18 +136,18 @@ def matrix(
 def _is_its_own_error(remedy: Callable[[], object], found: Result, control: Callable[[], Result]) -> bool:
     """A race's error starts in torch, and may pass through the remedy. Its own starts nearer to it, or
     needs no threads."""
+    from ..processes.pickling import file_of
     from ..tools.triage.signatures import signature_of
 
     if found.outcome not in ("crash", "wrong") or not found.tracebacks:
         return found.outcome == "invalid" and bool(found.tracebacks)
     if signature_of(found.detail):
         return False
-    code = getattr(getattr(remedy, "func", remedy), "__code__", None)
     stacks = [
         re.findall(r'File "(.*)", line', text.partition("from user code")[0])
         for text in found.tracebacks.values()
     ]
-    own = {SENT_FILE, scrub(getattr(code, "co_filename", ""))}
+    own = {SENT_FILE, scrub(file_of(remedy))}
     ours_or_torchs = [
         [file for file in files if file in own or file.startswith("torch/")] for files in stacks
     ]
@@ -184,25 +181,15 @@ def sendable(remedy: RemedyLike, runner: Runner) -> str | bytes:
     _validate_remedy(remedy)
     if isinstance(remedy, str):
         return remedy
-    import cloudpickle
-
-    class Pickler(cloudpickle.Pickler):
-        def reducer_override(self, item: Any) -> Any:
-            # Cloudpickle knows only plain modules, and torch's configs and backends are of subclasses.
-            if isinstance(item, ModuleType) and type(item) is not ModuleType:
-                return importlib.import_module, (item.__name__,)
-            return super().reducer_override(item)
+    from ..processes.pickling import send  # only a function needs cloudpickle
 
     if not takes_functions(runner):
         theirs = runner.environment["python"]
         raise FxlabError(
             f"a function cannot be sent from Python {platform.python_version()} to Python {theirs}"
         )
-    code = getattr(getattr(remedy, "func", remedy), "__code__", None)
     try:
-        sent = io.BytesIO()
-        Pickler(sent).dump((remedy, linecache.getlines(code.co_filename) if code else []))
-        return sent.getvalue()
+        return send(remedy)
     except Exception as error:
         raise FxlabError(
             f"{remedy_name(remedy)} cannot be sent to another process ({error}); make its state inside it"

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import ast
-import inspect
 import os
-import pickle
 import re
-import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -48,23 +44,6 @@ def run_script(
     found = runner.call("experiment.harness.script:perform", arguments, timeout=timeout, fresh=fresh)
     name = Path(path).stem if path else "cell"
     return Result({"script": name, "remedy": remedy_name(remedy), **found, **_read_exit(found)})
-
-
-def as_source(functions: list[Any]) -> str:
-    """Define `functions`, and the globals that they use, for a Python that cannot load our bytecode."""
-    values, definitions = [], []
-    for function in functions:  # which grows
-        text, space = textwrap.dedent(inspect.getsource(function)), function.__globals__
-        definitions.append(text)
-        names = {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}
-        for name in names.intersection(space).difference(function.__code__.co_varnames):
-            if inspect.ismodule(value := space[name]):
-                values.append(f"import {value.__name__} as {name}")
-            elif getattr(value, "__globals__", None) is not space:
-                values.append(f"{name} = pickle.loads({pickle.dumps(value)!r})")
-            elif value not in functions:
-                functions.append(value)
-    return "\n".join(values + definitions)
 
 
 def _read_exit(found: Result) -> dict[str, Any]:

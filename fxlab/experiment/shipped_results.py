@@ -15,7 +15,7 @@ def file_name(name: str, device: str) -> str:
 
 
 def recording(name: str) -> Results:
-    """Return the shipped CPU recording of the slow experiment `name`, such as "soak"."""
+    """Return the shipped CPU recording of the slow experiment `name`, such as "versions"."""
     return load(shipped("data") / "results" / file_name(name, "cpu"))
 
 

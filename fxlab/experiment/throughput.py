@@ -43,7 +43,7 @@ def bench(
     timeout: float = 900,
     progress: bool = False,
     release_gil: bool = False,
-    dynamic: str | bool | None = "false",
+    dynamic: str | bool | None = "auto",
     **settings: Any,
 ) -> Results:
     """Measure Ktok/s under each remedy. The remedies take turns, so the machine's drift hits them all alike.
@@ -57,7 +57,7 @@ def bench(
         repeat: how many times to run each remedy.
         timeout: seconds after which a run counts as hung.
         progress: report each run on standard error.
-        release_gil: add a run of the guard with that option, and give all runs Inductor's default wrapper.
+        release_gil: add a run of the guard with that option.
         dynamic: for torch.compile: "auto" (torch's default, None), "false" or "true".
         settings: fields of fxlab.experiment.dflash.settings.Settings, such as workers=2.
 
@@ -68,7 +68,6 @@ def bench(
     common = {"workload": workload, "device": device, "dynamic": dynamic, **settings}
     if release_gil:
         arms.append({"arm": "guard, release_gil", "remedy": "guard", "release_gil": True})
-        common.setdefault("cpp_wrapper", False)
     return compare(
         arms, common, profile, torch=torch, python=python, repeat=repeat, timeout=timeout, progress=progress
     )
@@ -122,7 +121,7 @@ def make_settings(runner: Runner, given: dict[str, Any]) -> Settings:
     device = resolve(given.get("device", "auto"), len(runner.environment["gpus"]))
     workload = given.get("workload", "train")
     require_choice("workload", workload, WORKLOADS)
-    dynamic = given.get("dynamic", "false")
+    dynamic = given.get("dynamic")
     dynamic = next((name for name, value in DYNAMIC.items() if value is dynamic), dynamic)
     settings = Settings(**{**SIZES[device, workload], **given, "device": device, "dynamic": dynamic})
     if device == "cpu" or "anchors" in given:
@@ -200,22 +199,13 @@ def _start(runner: Runner, server: ForkServer, arm: _Arm, empty_folder: str, tim
     fill = settings.lengths if settings.cache == "warm" else fill
     if fill:
         settings = dataclasses.replace(settings, cache="warm")
-    arguments = {"settings": settings, "folder": folder}
-    if fill:
-        filling = Job(
-            server,
-            ENTRY,
-            {
-                **arguments,
-                "remedy": "guard" if settings.release_gil or settings.own_rng else "none",
-                "fill_cache": fill,
-            },
-            timeout,
-        )
+        guarded = settings.release_gil or settings.own_rng
+        arguments = {"settings": settings, "folder": folder, "remedy": "guard" if guarded else "none"}
+        filling = Job(server, ENTRY, {**arguments, "fill_cache": fill}, timeout)
         filling.wait()
         if not filling.succeeded():
             return filling
-    return Job(server, ENTRY, {**arguments, "remedy": arm.remedy}, timeout)
+    return Job(server, ENTRY, {"settings": settings, "folder": folder, "remedy": arm.remedy}, timeout)
 
 
 def _result(runner: Runner, arm: _Arm, job: Job, memory: _Peak) -> Result:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import pickle
 import tempfile
@@ -19,15 +18,7 @@ from .dflash.devices import resolve
 from .studies import STUDIES
 
 STUDY_SECONDS = 900
-CALL = """\
-import pickle, sys, cloudpickle
-from pathlib import Path
-from fxlab.remedies import receive
-folder = {folder!r}
-sys.path.append({here!r})
-{definitions}
-Path({folder!r}, "result").write_bytes(cloudpickle.dumps(function()))
-"""
+CALL = "from fxlab.processes.pickling import call_and_reply; call_and_reply({!r}, {!r})"
 
 
 class Workbench:
@@ -118,24 +109,16 @@ class Workbench:
             for key, value in arguments.items()
             if isinstance(value, (str, int)) and key != "cache_folder"
         }
-        given |= {"device": arguments["settings"].device} if "settings" in arguments else {}
         return self._done(Result({"study": name.partition(":")[0], **given, **found}))
 
-    def check_attention(self, rounds: int = 0, **sizes: Any) -> Result:
-        """Compare flex attention with dense attention at these `sizes`, and time `rounds` of each."""
+    def check_attention(self, **sizes: Any) -> Result:
+        """Compare flex attention with dense attention at these `sizes`: check_attention(anchors=32)."""
         throughput.require_compiler()
         settings = throughput.make_settings(
             self._runner, {"workload": "attention", "device": self.device, **sizes}
         )
         folder = throughput.kernel_cache(self._runner, settings)
-        found = self.study("attention_check", settings=settings, cache_folder=folder, rounds=rounds)
-        return Result(
-            {
-                **found,
-                "context": max(settings.lengths),
-                "sizes": dataclasses.asdict(settings) | {"lengths": list(settings.lengths)},
-            }
-        )
+        return self.study("attention_check", settings=settings, cache_folder=folder)
 
     def sweep(self, remedy: str, every: int = 1) -> Result:
         """Pause a compile in one of `every` functions, and work beside it: sweep("guard", every=8)."""
@@ -150,17 +133,17 @@ class Workbench:
     def guarded(self, function: Callable[[], Any], *helpers: Callable[..., Any], **options: Any) -> Any:
         """Call `function` in a new process, after guard.install(**options), and return its result.
 
-        It goes there with whatever it refers to, so `helpers` may be left out. What it prints is shown.
-        Another version of Python cannot be sent a lambda or a class. Example: lab.guarded(train)
+        It goes there with whatever it refers to, so it needs no `helpers`. What it prints is shown.
+        Example: lab.guarded(train)
         """
+        lab = self
+        if not self.takes_functions:
+            lab = Workbench(self.profile, "cpu")
+            print(f"Another version of Python cannot be sent a function, so this runs on torch {lab.torch}.")
         with tempfile.TemporaryDirectory(prefix="fxlab-call-") as folder:
-            if self.takes_functions:
-                Path(folder, "function").write_bytes(cast(bytes, races.sendable(function, self._runner)))
-                definitions = "function = receive(Path(folder, 'function').read_bytes())"
-            else:
-                definitions = f"{scripts.as_source([function, *helpers])}\nfunction = {function.__name__}"
-            text = CALL.format(folder=folder, here=os.getcwd(), definitions=definitions)
-            result = self.script(text, "guard", remedy_options=options, timeout=STUDY_SECONDS)
+            Path(folder, "function").write_bytes(cast(bytes, races.sendable(function, lab._runner)))
+            text = CALL.format(folder, os.getcwd())
+            result = lab.script(text, "guard", remedy_options=options, timeout=STUDY_SECONDS)
             print(result.get("printed", ""), end="")
             if result.outcome not in ("ok", "unavailable") or not Path(folder, "result").exists():
                 raise FxlabError("\n".join([result.detail, *result.tracebacks.values()]))

@@ -8,8 +8,6 @@ from typing import Any
 
 from IPython.display import display
 
-from ..processes.jobs import Job
-
 QUIET_SECONDS = 2
 
 
@@ -34,12 +32,9 @@ class Progress:
             self._ticker.join(10)
 
     def _tick(self, over: threading.Event) -> None:
-        start, before, line = time.monotonic(), Job.begun, None
+        start, line = time.monotonic(), None
         while not over.wait(1 if line else QUIET_SECONDS):
-            total = f" of {Job.planned - before}" if Job.planned >= Job.begun else ""
-            count = f", on experiment {Job.begun - before}{total}, with a timeout of {Job.latest_timeout:g} s"
-            count = count if Job.begun > before else ""
-            text = {"text/plain": f"Running for {time.monotonic() - start:.0f} s{count} ..."}
+            text = {"text/plain": f"Running for {time.monotonic() - start:.0f} s ..."}
             if line:
                 line.update(text, raw=True)
             else:

@@ -8,7 +8,7 @@ import textwrap
 from .. import ledger
 from ..intervals import speed_ratio
 from ..results import Result, Results
-from .speed import slices, wrapper_of
+from .speed import slices
 from .style import BLUE, GREY, ORANGE, RED, SKY, Plot, is_narrow, new_plot, responsive, tidy
 
 LABELS = {
@@ -28,8 +28,9 @@ LABELS = {
     "ignore-nested": "Config: ignore a nested trace",
     "eager": "Drop torch.compile",
     "guard": "fxlab's guard",
+    "guard, release_gil": "fxlab's guard, with release_gil",
     "processes": "A process for each worker",
-    "a graph per thread": "The guard on 3 emulated GPUs, default recompile limit",
+    "a graph per thread": "The guard on 3 emulated GPUs",
 }
 DIE, UNSAFE, SURVIVES, NO_RESULT = "Threads die", "Survives, but unsafe", "Survives", "No result"
 COLOURS = {SURVIVES: SKY, UNSAFE: ORANGE, DIE: RED, NO_RESULT: GREY}
@@ -60,8 +61,9 @@ def remedies(runs: Results, hazards: Results, title: str) -> Plot:
     guard_speed = statistics.median(slices(runs.where(arm="guard")) or [0])
     source = (
         "The remedies take turns on the machine, in rounds. A bar is the median ratio to the guard in the "
-        "same round, times the guard's median speed. Lines are 95% intervals: where one crosses the dashes, "
-        f"this run cannot tell that speed from the guard's.\n{runs.provenance}{wrapper_of(runs)}. "
+        "same round, times the guard's median speed. Lines are 95% intervals over the rounds of one launch: "
+        f"where one crosses the dashes, this run cannot tell that speed from the guard's."
+        f"\n{runs.provenance}. "
         "We wrote most of the forced races together with the guard's patches, so that count favours it."
         f"\nThe races: {hazards.provenance}."
     )
@@ -80,7 +82,7 @@ def remedies(runs: Results, hazards: Results, title: str) -> Plot:
             ticks[row], ratio = LABELS.get(run.arm, run.arm), speed_ratio(runs, run.arm, "guard")
             if ratio.pairs:
                 speed, low, high = (guard_speed * value for value in ratio[:3])
-                axes.barh(row - 0.17, speed, 0.42, color=BLUE if run.arm == "guard" else colour)
+                axes.barh(row - 0.17, speed, 0.42, color=BLUE if run.arm.startswith("guard") else colour)
                 axes.plot([low, high], [row - 0.17] * 2, color="black", linewidth=1.3, zorder=4)
                 said, top = (
                     f"{speed:.0f} Ktok/s, {ratio.median:.2f}x" + f": {why}" * bool(why),

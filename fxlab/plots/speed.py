@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import statistics
 from collections import Counter
 from typing import Any
@@ -44,14 +43,6 @@ def slices(results: Results) -> list[float]:
     ]
 
 
-def wrapper_of(results: Results) -> str:
-    """A ratio depends on it. With several, the arms' names say which."""
-    used = {
-        result.get("cpp_wrapper") and result.device == "cpu" for result in results if "cpp_wrapper" in result
-    }
-    return f", with Inductor's {'C++' if used.pop() else 'default'} wrapper" if len(used) == 1 else ""
-
-
 def _span(results: Results, key: str) -> str:
     values = sorted({result[key] for result in results if result.get(key) is not None})
     return "-" if not values else str(values[0]) if len(values) == 1 else f"{values[0]}-{values[-1]}"
@@ -84,7 +75,7 @@ def throughput(results: Results, title: str = "Steady-state throughput", baselin
         f"A bar is that ratio times the median speed of '{baseline}'."
     )
     source += paired if baseline else "A bar is their median."
-    source += f"\nWorkload: {results[0].workload}{wrapper_of(results)}. {results.provenance}."
+    source += f"\nWorkload: {results[0].workload}. {results.provenance}."
     headings = ["Ktok/s", "ratio", "graphs", "eager\ncalls", "threads\nalive"][: 2 if is_narrow() else None]
     lines = max(wrapped(name).count("\n") + 1 for name in arms)
     plot = new_plot(title, source, "", 9, 1.0 + max(0.34, 0.17 * lines) * len(arms))
@@ -128,31 +119,12 @@ def _draw_bar(axes: Any, row: int, runs: Results, speed: float, top: float) -> s
 
 
 @responsive
-def reported(figures: list[dict[str, Any]], title: str) -> Plot:
-    """The incident's figures, kept off our axes: other hardware, and perhaps another kind of token."""
-    alt = " ".join(f"{figure['label']}: {figure['ktok_s']} Ktok/s." for figure in figures)
-    plot = new_plot(title, "Reported by the incident, on eight GPUs. Not measured by fxlab.", alt, 8.6, 1.4)
-    axes = plot.subplots()
-    bars = axes.barh(
-        [wrapped(f["label"]) for f in figures],
-        [f["ktok_s"] for f in figures],
-        0.6,
-        fill=False,
-        hatch="///",
-        edgecolor=GREY,
-    )
-    axes.bar_label(bars, [f"{f['ktok_s']:g}{'+' * f['at_least']}" for f in figures], padding=4, fontsize=9)
-    tidy(axes, xlabel="Ktok/s, as reported", xlim=(0, 1.2 * max(figure["ktok_s"] for figure in figures)))
-    return plot
-
-
-@responsive
 def over_time(results: Results, title: str) -> Plot:
-    """A panel for each run: each drafter's rate, batch by batch, with compiles and deaths."""
+    """A panel for each run: each drafter's rate, batch by batch, with the compiles."""
     alt = " ".join(
         f"{r.arm}: {r.compiles} compiles, {r.survivors} drafters alive at the end." for r in results
     )
-    source = f"Grey: Inductor compiles. Cross: a thread dies. {results.provenance}."
+    source = f"Grey: Inductor compiles. {results.provenance}."
     plot = new_plot(title, source, alt, 8.6, 0.6 + 1.5 * len(results))
     panels = plot.subplots(len(results), squeeze=False, sharex=True, sharey=True)[:, 0]
     for axes, result in zip(panels, results, strict=True):
@@ -165,7 +137,7 @@ def over_time(results: Results, title: str) -> Plot:
     return plot
 
 
-def shade_compiles(axes: Any, events: list[dict[str, Any]]) -> None:
+def _shade_compiles(axes: Any, events: list[dict[str, Any]]) -> None:
     began: dict[str, float] = {}
     for event in events:
         if event["what"] == "compile" and event["kind"] == "begin":
@@ -175,13 +147,7 @@ def shade_compiles(axes: Any, events: list[dict[str, Any]]) -> None:
 
 
 def _draw_run(axes: Any, result: Result) -> None:
-    shade_compiles(axes, result.timeline)
-    for event in result.timeline:
-        if event["kind"] == "error":
-            axes.plot(event["t"], 0, "X", color=RED, markersize=11, clip_on=False, zorder=5)
-            axes.annotate(
-                event["thread"], (event["t"], 0), (7, 7), textcoords="offset points", color=RED, fontsize=8
-            )
+    _shade_compiles(axes, result.timeline)
     for worker, ends in enumerate(result.get("batch_ends", [])):
         if len(ends) > 1:
             colour, dashes = THREAD_STYLES[worker % len(THREAD_STYLES)]
@@ -203,9 +169,3 @@ def losses(results: Results, title: str, unit: str = "nats per byte") -> Plot:
     axes.legend(frameon=False)
     tidy(axes, xlabel="step", ylabel=f"loss ({unit})")
     return plot
-
-
-def __getattr__(name: str) -> Any:
-    if name == "scaling":  # only older notebooks draw it
-        return importlib.import_module("fxlab.notebook.older.scaling").scaling
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

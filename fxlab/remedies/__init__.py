@@ -9,8 +9,6 @@ WARM                    "process" or "cache": compile the first shape before the
 from __future__ import annotations
 
 import importlib
-import linecache
-import pickle
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -36,11 +34,6 @@ WORKAROUNDS = (
 )
 REMEDIES = ("none", *STRATEGIES, *WORKAROUNDS, "guard")
 MOMENTS = ("before-import", "after-import", "after-wrap")
-SENT_FILE = "<dynamic-code>"  # the file name that cloudpickle gives a function
-
-
-def module_name(remedy: str) -> str:
-    return remedy.replace("-", "_")
 
 
 def unwrapped(compiled: Any, plain: Any) -> Any:
@@ -72,15 +65,7 @@ class Remedy:
 def load(remedy: str | bytes, when: str = "after-import", options: dict[str, Any] | None = None) -> Remedy:
     """By id, or from a pickled function."""
     if isinstance(remedy, str):
-        return Remedy(importlib.import_module(f"{__name__}.{module_name(remedy)}"), when, options or {})
+        return Remedy(importlib.import_module(f"{__name__}.{remedy.replace('-', '_')}"), when, options or {})
+    from ..processes.pickling import receive  # only a function needs cloudpickle
 
     return Remedy(SimpleNamespace(patch=lambda **given: receive(remedy)(**given)), when, options or {})
-
-
-def receive(sent: bytes) -> Callable[..., Any]:
-    """Return the function that another process has `sent`, with the lines of its file."""
-    function, lines = pickle.loads(sent)
-    code = getattr(getattr(function, "func", function), "__code__", None)
-    name = code.co_filename if code else SENT_FILE
-    linecache.cache[name] = 0, None, lines, name  # or its tracebacks would show no source lines
-    return function

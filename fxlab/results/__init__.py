@@ -39,6 +39,12 @@ class Result(dict[str, Any]):
     def scalars(self) -> dict[str, Any]:
         return {key: value for key, value in self.items() if not isinstance(value, (list, dict))}
 
+    def _table(self) -> list[dict[str, Any]]:
+        """A sweep's table is its `stops`, and a census's is what it found `changed`."""
+        return next(
+            (self[key] for key in ("rows", "stops", "changed") if isinstance(self.get(key), list)), []
+        )
+
     def __repr__(self) -> str:
         return f"Result({', '.join(f'{key}={value!r}' for key, value in self.scalars().items())})"
 
@@ -104,6 +110,10 @@ class Results(list[Result]):
             text += f"; {DYNAMIC_MODES.get(min(modes))}" + (
                 ", unless a name says otherwise" if len(modes) > 1 else ""
             )
+        if modes and not on_gpu and all(result.get("cpp_wrapper") for result in self):
+            text += "; Inductor's C++ wrapper"
+        if modes and (limit := min(result.get("recompile_limit", 8) for result in self)) != 8:
+            text += f"; a recompile limit of {limit}"
         if any(result.get("shares_a_gpu") for result in self):
             text += "; the drafters share a GPU, so these ratios are not the incident's"
         if self.header.get("guard") != guard_hash() and any(r.get("remedy") == "guard" for r in self):
@@ -138,8 +148,8 @@ class Results(list[Result]):
         return f'{head[:-1]}, "results": [\n{rows}\n]}}\n'
 
     def to_csv(self) -> str:
-        """Return the plain values as CSV. A result that holds a table of `rows` gives a line for each."""
-        rows = [{**result.scalars(), **row} for result in self for row in result.get("rows") or [{}]]
+        """Return the plain values as CSV. A result that holds a table gives a line for each row."""
+        rows = [{**result.scalars(), **row} for result in self for row in result._table() or [{}]]
         text = io.StringIO()
         writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
         writer.writeheader()

@@ -119,9 +119,10 @@ def test_a_missing_compiler_is_named(monkeypatch):
 def test_guarded_threads_and_processes_train_as_one_thread_does():
     arms = ["guard", "processes", {"arm": "serial", "remedy": "none", "serial": True}]
     sizes = {"lengths": (256, 384), "anchors": 8, "layers": 1, "steps": 4, "slices": 1}
-    runs = Workbench("quick", "cpu").bench(arms, dynamic="auto", **sizes)
+    runs = Workbench("quick", "cpu").bench(arms, **sizes)
+    assert {(run.dynamic, run.cpp_wrapper, run.recompile_limit) for run in runs} == {("auto", False, 8)}
     assert [(run.outcome, run.survivors, run.eager_calls) for run in runs] == [("ok", 3, 0)] * 3, runs
     assert [run.compiles for run in runs] == [2, 6, 2]
-    assert all(run.ktok_s > 0 and run.peak_memory_mb > 100 for run in runs)
+    assert all(run.ktok_s > 0 and run.busy_cores > 0 and run.peak_memory_mb > 100 for run in runs)
     *others, serial = ([loss for own in run.losses for loss in own[:4]] for run in runs)
     assert len(serial) == 12 and others == [pytest.approx(serial, abs=1e-4)] * 2

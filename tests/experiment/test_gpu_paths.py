@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from conftest import ROOT, fxlab, run_python
@@ -13,7 +14,7 @@ from fxlab.experiment import recorder, shipped_results
 from fxlab.experiment.catalogue import FOR_GPUS, SLOW
 from fxlab.experiment.dflash.settings import SIZES, Settings, fitted
 from fxlab.experiment.workbench import Workbench
-from fxlab.notebook.gpu_verdicts import from_a_gpu
+from fxlab.notebook.incident import from_a_gpu
 from fxlab.notebook.lab import Lab
 from fxlab.processes.jobs import wait_until
 from fxlab.results import Results
@@ -37,7 +38,7 @@ def test_every_kernel_compiles_for_an_h100(tmp_path):
 
 def test_three_fake_gpus_use_up_the_limit_only_with_static_shapes(each_torch):
     lab = Workbench("quick", "cpu", python=each_torch.python)
-    found = [lab.study("fake_gpus", gpus=gpus, lengths=3) for gpus in ([5], [5, 6, 7])]
+    found = [lab.study("fake_gpus", gpus=gpus, lengths=3, dynamic="false") for gpus in ([5], [5, 6, 7])]
     assert [(each.outcome, each.compiles) for each in found] == [("ok", 3), ("uncompiled", 8)]
     by_default = lab.study("fake_gpus", gpus=[5, 6, 7], lengths=12, dynamic="auto", in_step=False)
     assert (by_default.outcome, by_default.compiles) == ("ok", 4)
@@ -61,20 +62,16 @@ def test_gpus_under_too_old_a_driver_leave_everything_to_the_cpu(tmp_path):
     assert [(result["device"], result["outcome"]) for result in found["results"]] == [("cpu", "ok")] * 2
 
 
-def test_record_goes_on_after_ctrl_c_and_after_its_minutes(tmp_path):
-    command, path = (
-        ["record", "guarded-matrix", "--device", "cpu", "-o", tmp_path],
-        tmp_path / "guarded-matrix.json",
-    )
+def test_record_goes_on_after_ctrl_c(tmp_path):
+    command = ["record", "cuda-graphs", "guarded-matrix", "--device", "cpu", "-o", tmp_path]
     with subprocess.Popen([sys.executable, "-m", "fxlab", *command], stderr=subprocess.DEVNULL) as first:
-        assert wait_until(path.exists, 120)
+        assert wait_until((tmp_path / "guarded-matrix.begun").exists, 120)
         first.send_signal(signal.SIGINT)
         assert first.wait(60) == 130
-    begun = load(path)
-    assert "unfinished" in begun.provenance
-    second = fxlab(*command, "--minutes", "0.4")
-    assert (second.returncode, "out of time" in second.stderr) == (3, True)
-    assert load(path)[: len(begun)] == begun
+    finished = (tmp_path / "cuda-graphs.json").read_text()
+    second = fxlab(*command, "--minutes", "0.1")
+    assert (second.returncode, second.stderr.endswith("goes on with: guarded-matrix\n")) == (3, True)
+    assert (tmp_path / "cuda-graphs.json").read_text() == finished
 
 
 def test_record_keeps_and_prints_a_failed_step_and_tries_it_again(tmp_path, capsys):
@@ -88,25 +85,24 @@ def test_record_keeps_and_prints_a_failed_step_and_tries_it_again(tmp_path, caps
 
     assert recorder.record({"three": make}, tmp_path, "cpu", None) == ["three"]
     begun = load(tmp_path / "three.json")
-    assert [result.outcome for result in begun] == ["hang", "crash", "ok"]
+    assert [result.outcome for result in begun] == [
+        "hang",
+        "crash",
+        "ok",
+    ] and "unfinished" in begun.provenance
     assert "KeyError: 'planted'" in begun[1].tracebacks["MainThread"]
     assert "this step failed: MainThread: KeyError: 'planted'" in capsys.readouterr().err
     mended.touch()
     assert recorder.record({"three": make}, tmp_path, "cpu", None) == []
-    ended = load(tmp_path / "three.json")
-    assert (ended.outcomes(), ended[2], "steps" in ended.header) == ({"ok"}, begun[2], False)
+    assert load(tmp_path / "three.json").outcomes() == {"ok"}
     assert recorder.record({"three": None}, tmp_path, "cpu", None) == []
 
 
-def test_a_step_that_hangs_is_saved_within_the_minutes_given(tmp_path):
-    Workbench("quick", "cpu").script("pass")  # so that starting torch takes none of the time
-
-    def make(lab):
-        return lab.gather([lab.script("import time; time.sleep(600)", timeout=900)])
-
-    assert recorder.record({"hangs": make}, tmp_path, "cpu", minutes=0.35) == ["hangs"]
-    (saved,) = load(tmp_path / "hangs.json")
-    assert (saved.outcome, saved.cut_short) == ("hang", True)
+def test_an_experiment_that_always_hangs_does_not_use_up_every_run(tmp_path):
+    Workbench("quick", "cpu")  # so that starting torch takes none of the time
+    recordings = {"hangs": lambda lab: time.sleep(600), "quick": lambda lab: lab.gather([{"outcome": "ok"}])}
+    assert recorder.record(recordings, tmp_path, "cpu", minutes=0.03) == ["hangs", "quick"]
+    assert recorder.record(recordings, tmp_path, "cpu", minutes=0.03) == ["hangs"]
 
 
 NO_NVML = """
@@ -233,11 +229,11 @@ def test_a_notebook_shows_a_gpu_recording_beside_the_cpus(tmp_path, monkeypatch)
     shown = []
     monkeypatch.setattr("fxlab.notebook.lab.display", lambda item: shown.append(item._repr_html_()))
     monkeypatch.setenv(shipped_results.RECORDINGS_VARIABLE, str(tmp_path))
-    synthetic(tmp_path, "hunt", arm("guard", 111))
+    synthetic(tmp_path, "causes", arm("guard", 111))
     synthetic(tmp_path, "whole-grid", {"hazard": "compile-vs-call", **plain("crash")[0]})
-    synthetic(tmp_path, "flex-forced", {"arm": "none", **plain("crash")[0]})
+    synthetic(tmp_path, "flex-unforced", {"arm": "none", **plain("crash")[0]})
     lab = Lab("quick", "cpu", "", "")
-    for name in ("hunt", "whole-grid", "flex-forced"):
+    for name in ("causes", "whole-grid", "flex-unforced"):
         lab.recorded(name)
         assert f"On a GPU: {name}" in "".join(shown)
     assert "the drafters share a GPU" in "".join(shown)

@@ -64,7 +64,7 @@ def test_a_sanitizer_prints_no_stored_tag_as_text_but_the_folds(path):
 def test_the_cell_for_a_bug_report_is_the_script_that_runs_guarded(found):
     script = (ROOT / "data" / "examples" / "race.py").read_text().strip()
     assert "fxlab" not in script
-    assert script in [cell.source for cell in nbformat.read(NOTEBOOKS[2], 4).cells]
+    assert f"%%in_its_own_process\n{script}" in [cell.source for cell in nbformat.read(NOTEBOOKS[2], 4).cells]
     assert [result.outcome for result in found("guarded-race")] == ["crash", "ok"]
 
 
@@ -127,7 +127,7 @@ def test_source(found):
         781,
         907,
     ]
-    functions = [frame["function"] for frame in found("call-stack")[0].frames]
+    functions = [frame.function for frame in found("call-stack")]
     assert functions[0].endswith("compile_wrapper")
     assert functions[-1] == "Tracer.trace"
 
@@ -180,7 +180,12 @@ def test_results_come_as_json_and_csv_and_name_nobody(report):
         assert not re.search(rf"{Path.home()}/|{ROOT}|/tmp/\w", text), path
         words = re.sub(r"(?s)<style>.*?</style>|<[^<>]*>", " ", text)
         assert scrub(words) == words, path
-    for name, column in (("own-rng", "loss"), ("call-stack", "function")):
+    for name, column in (
+        ("own-rng", "loss"),
+        ("call-stack", "function"),
+        ("sweep-live", "warm call"),
+        ("census", "name"),
+    ):
         rows = list(csv.DictReader((report / "results" / f"{name}.csv").open()))
         assert len(rows) > 10 and all(row[column] for row in rows)
     stored = json.loads((report / "results" / "race.json").read_text())

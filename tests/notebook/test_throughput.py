@@ -1,5 +1,6 @@
 """The throughput notebook through papermill. Only its structure is tested, since a test must time nothing."""
 
+import csv
 import sys
 
 import pytest
@@ -30,6 +31,9 @@ def test_throughput(size, tmp_path):
         assert (run.ktok_s is None) == (run.outcome == "crash") == (run.survivors < 3)
     assert [run.compiles for run in headline.where(remedy="eager")] == [0] * (size == "normal")
     assert train.where(remedy="guard")[0].eager_calls == 0
-    assert {run.dynamic for run in [*headline, *train]} == {"auto"}
-    assert [(run.dynamic, run.compiles) for run in fake] == [("auto", 4), ("false", 8)]
+    settings = {(run.dynamic, run.cpp_wrapper, run.recompile_limit) for run in [*headline, *train]}
+    assert settings == {("auto", False, 8)}
+    assert [run.compiles for run in fake.where(remedy="none")] == [4, 8, 8]
+    assert [run.eager_calls for run in fake.where(remedy="guard")] == [0, 0, 0]
+    assert all(float(row["loss"]) > 0 for row in csv.DictReader(train.to_csv().splitlines()))
     assert "cuda:7" in fake.to_csv()

@@ -18,7 +18,6 @@ from fxlab.experiment.shipped_results import recording
 from fxlab.experiment.throughput import REMEDIES
 from fxlab.intervals import rate_interval, speed_ratio
 from fxlab.plots import headline
-from fxlab.plots.cold_start import tokens_done
 from fxlab.results import Result, Results
 from fxlab.results.guard_hash import guard_hash
 from fxlab.results.privacy import scrub
@@ -35,6 +34,20 @@ def test_format_1_opens_whole(tmp_path):
     assert "bystander: RuntimeError" in plots.timeline(results).alt
     results.save(tmp_path / "again.json")
     assert json.loads((tmp_path / "again.json").read_text()) == json.loads(FIXTURE.read_text())
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURE.parent.glob("*.json")), ids=lambda path: path.stem)
+def test_what_every_release_stored_opens_whole(path, tmp_path):
+    """These are recordings that earlier releases shipped, cut to their first results. Never edit one."""
+    results, stored = fxlab.load(path), json.loads(path.read_text())
+    results.save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == stored
+    assert len(results.frame()) == len(stored["results"]) <= len(results.to_csv().splitlines()) - 1
+    assert results.provenance.startswith("Recorded")
+    if "workload" in results[0]:
+        assert "Ktok/s" in plots.throughput(results).alt and "C++ wrapper" in results.provenance
+    elif "hazard" in results[0]:
+        assert results[0].hazard in plots.grid(results).alt
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -103,7 +116,9 @@ def test_intervals():
         {"arm": "a", "seed": 0, "slice_ktok_s": [2, 20, 6]},
         {"arm": "b", "seed": 0, "slice_ktok_s": [1, 10, 3]},
     ]
-    assert speed_ratio(Results(runs), "a", "b") == (2, 2, 2, 3)
+    assert speed_ratio(Results(runs), "a", "b") == (2, 2, 2, 3, 1)
+    unlucky_launch = [{**run, "seed": 1, "slice_ktok_s": [1] * 30} for run in runs]
+    assert str(speed_ratio(Results(runs + unlucky_launch), "a", "b")) == "1.50x (1.00 to 2.00, 2 launches)"
 
 
 @pytest.mark.parametrize("name", [name for name in SLOW if name not in FOR_GPUS])
@@ -161,23 +176,23 @@ def test_a_timeline_draws_events_in_order_with_no_label_on_another():
         assert all(box.x1 <= plot.bbox.x1 for box in boxes)
 
 
-def test_the_recorded_headline_has_a_curve_for_every_remedy():
-    runs = recording("headline")
-    assert {result.remedy for result in recording("headline-auto")} == set(REMEDIES)
-    panels = [axes for axes in tokens_done(runs, "Tokens").axes if axes.get_visible()]
-    assert all(max(line.get_ydata()[-1] for line in axes.lines[1:]) > 10 for axes in panels)
+def test_the_recorded_headline_has_every_remedy_with_torchs_defaults():
+    runs = recording("headline-auto")
+    assert {run.remedy for run in runs} == set(REMEDIES)
+    assert {(run.dynamic, run.cpp_wrapper, run.recompile_limit) for run in runs} == {("auto", False, 8)}
 
 
 def test_the_headline_chart_groups_the_remedies_and_its_bars_are_its_ratios():
     runs, hazards = recording("headline-auto"), recording("whole-grid").where(torch="2.11.0")
     groups = {run.arm: headline.judge(run, hazards) for run in runs}
     safe = {arm for arm, (group, _) in groups.items() if group == "Survives"}
-    assert safe == {"guard", "processes", "a graph per thread"} and "cases stay open" in groups["guard"][1]
+    assert safe == {"guard", "guard, release_gil", "processes", "a graph per thread"}
+    assert "cases stay open" in groups["guard"][1]
     assert groups["force-compile"] == ("Survives, but unsafe", "turns off torch's safety check")
     assert groups["module-proxy"] == ("Threads die", "2 of 3 threads die")
-    guard, processes, *_ = headline.remedies(runs, hazards, "Remedies").axes[0].patches
-    expected = speed_ratio(runs, "processes", "guard").median
-    assert processes.get_width() / guard.get_width() == pytest.approx(expected)
+    guard, releasing, *_ = headline.remedies(runs, hazards, "Remedies").axes[0].patches
+    expected = speed_ratio(runs, "guard, release_gil", "guard").median
+    assert releasing.get_width() / guard.get_width() == pytest.approx(expected)
 
 
 def test_a_listing_is_readable_without_styles():
@@ -192,6 +207,15 @@ def test_a_listing_is_readable_without_styles():
 def test_a_table_of_figures_reaches_the_csv():
     rows = list(csv.DictReader(io.StringIO(recording("overhead").to_csv())))
     assert len(rows) > 10 and all(float(row["ratio"]) > 0 for row in rows)
+    census = recording("census")
+    assert [row["name"] for row in csv.DictReader(io.StringIO(census.to_csv())) if row["name"]] == [
+        change["name"] for result in census for change in result.changed
+    ]
+    assert Results([{"stops": [{"part": "FX"}, {"part": "dynamo"}]}]).to_csv().split() == [
+        "part",
+        "FX",
+        "dynamo",
+    ]
 
 
 def test_too_large_a_file_is_refused_unread(tmp_path):

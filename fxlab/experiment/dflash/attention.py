@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.utils import counters
 from torch._inductor.compile_fx import compile_fx
 from torch.nn.attention.flex_attention import flex_attention
 
@@ -82,10 +81,4 @@ class Attention:
         return run
 
     def counts(self) -> dict[str, int]:
-        graphs = counters["aot_autograd"]
-        return {
-            "compiles": self.compiles,
-            "eager_calls": len(self._eager_calls),
-            "cache_hits": graphs["autograd_cache_hit"],
-            "cache_misses": self.compiles - graphs["autograd_cache_hit"],
-        }
+        return {"compiles": self.compiles, "eager_calls": len(self._eager_calls)}

@@ -57,7 +57,7 @@ def attend_freely(
     lap: Lap,
     meet: Callable[[], object],
 ) -> None:
-    """Go through the lengths once, compiling; wait for the others; then go round them until time is up."""
+    """Go through the lengths once, compiling; wait for the others; then go around them until time is up."""
 
     def attend(index: int) -> Any:
         out = attention(*batches[index % len(batches)])
@@ -105,7 +105,10 @@ def run(settings: Settings, attention: Attention, plan: Plan) -> dict[str, Any]:
         if settings.forced:
             laps[worker].begin()
             gate.play(worker, lambda index: attention(*batches[device][index]))
-        attend_freely(settings, attention, batches[device], worker, laps[worker], lambda: crew.meet(worker))
+        if not (settings.forced and crew.deaths):  # a run with a death gets no figure, so timing it is wasted
+            attend_freely(
+                settings, attention, batches[device], worker, laps[worker], lambda: crew.meet(worker)
+            )
 
     crew.run(drafter)
     found = measure(settings, laps, crew.deaths)

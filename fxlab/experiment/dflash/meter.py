@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import statistics
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +27,8 @@ class Lap:
     began: float = 0.0
     warm_at: float | None = None
     paused: float = 0.0
+    pid: int = field(default_factory=os.getpid)
+    cpu_seconds: float = 0.0  # that the whole process spent in the slices
     batch_ends: list[float] = field(default_factory=list)
     slices: list[tuple[float, float, int]] = field(default_factory=list)  # start, end, batches
     losses: list[float] = field(default_factory=list)
@@ -56,7 +59,9 @@ class Lap:
             meet()
             self.paused += self.now() - stopped
             start, before = self.now(), len(self.batch_ends)
+            self.cpu_seconds -= time.process_time()
             work_until(start + settings.slice_seconds)
+            self.cpu_seconds += time.process_time()
             self.slices.append((start, self.now(), len(self.batch_ends) - before))
             meet()
 
@@ -80,7 +85,10 @@ def measure(settings: Settings, laps: list[Lap], deaths: dict[str, str]) -> dict
         if not deaths
     ]
     warm_at = max((lap.warm_at for lap in laps if lap.warm_at is not None), default=None)
+    cpu_seconds = sum({lap.pid: lap.cpu_seconds for lap in laps}.values())
+    timed_seconds = sum(end - start for start, end, _ in laps[0].slices)
     return {
+        "busy_cores": round(cpu_seconds / timed_seconds, 3) if rates else None,
         "outcome": "crash" if deaths else "ok",
         "detail": "; ".join(f"{name}: {why}" for name, why in sorted(deaths.items())),
         "ktok_s": round(statistics.median(rates), 3) if rates else None,

@@ -6,9 +6,7 @@ import ctypes
 import hashlib
 import os
 import platform
-import sys
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._inductor import cpp_builder, cpu_vec_isa
@@ -20,22 +18,10 @@ from .settings import Settings
 
 def configure_process(settings: Settings, cache_folder: str) -> None:
     torch.set_num_threads(settings.intra_op_threads)
-    sys.setswitchinterval(settings.switch_interval)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache_folder
     os.environ["TRITON_CACHE_DIR"] = os.path.join(cache_folder, "triton")
-    if settings.compile_mode != "normal":
-        _set_compile_mode(settings.compile_mode)
     _remember_cpu_probes()
     _keep_freed_memory()
-
-
-def _set_compile_mode(mode: str) -> None:
-    """Torch reads the variable as it imports Inductor, which the fork server has already done."""
-    from torch._inductor import compile_fx
-
-    with mock.patch.dict(os.environ, TORCHINDUCTOR_FX_COMPILE_MODE=mode):
-        chosen = compile_fx._fx_compile_mode_default()
-    compile_fx.fx_compile_mode, compile_fx.fx_compile_async = chosen.mode, chosen.use_async
 
 
 def _keep_freed_memory() -> None:

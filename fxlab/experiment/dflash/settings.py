@@ -20,7 +20,7 @@ class Settings:
     device: str = "cpu"
     workers: int = 3
     lengths: tuple[int, ...] = (512, 640, 896)  # context lengths
-    dynamic: str = "false"  # "false" makes a graph for each length; "auto" is torch's default
+    dynamic: str = "auto"  # torch's default; "false" makes a graph for each length
     anchors: int = 32  # blocks drafted per sequence
     block: int = 16
     heads: int = 4
@@ -32,12 +32,11 @@ class Settings:
     slice_seconds: float = 0.7
     seed: int = 0
     intra_op_threads: int = 1
-    cpp_wrapper: bool = True  # on a CPU; the Python wrapper holds the GIL while a kernel runs
-    recompile_limit: int = 32
+    cpp_wrapper: bool = False  # on a CPU; the default wrapper holds the GIL while a kernel runs
+    recompile_limit: int = 8
     # kernels: every graph is traced, but C++ binaries are reused. cold: nothing is. warm: graphs are too.
     cache: str = "kernels"
     warm_lengths: int = 1  # how many lengths the remedies warm-up and warm-cache compile beforehand
-    precompile: bool = False  # compile every length before the threads start
     forced: bool = False  # park drafter-0 inside a recompile while the others call (attention only)
     # Attention only: the threads race on this many lengths together, then meet each later one in turn.
     racing_lengths: int | None = None
@@ -48,8 +47,6 @@ class Settings:
     dropout: float = 0.0  # in each of the drafter's layers
     own_rng: bool = False  # this and the next are options of the guard
     release_gil: bool = False
-    switch_interval: float = 0.005  # Python's default, in seconds
-    compile_mode: str = "normal"  # as TORCHINDUCTOR_FX_COMPILE_MODE takes it
 
     def __post_init__(self) -> None:
         require_choice("workload", self.workload, WORKLOADS)

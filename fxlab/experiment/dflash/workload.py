@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from ...results.environment import gpu_count
+from ...results.timeline import fx_flag
 from ..harness.child import set_up
 from . import devices, forward_only, processes, training
 from .attention import Attention
@@ -27,13 +26,12 @@ def perform(
     plan = devices.plan(settings.device, 1 if settings.one_gpu else gpu_count(), settings.workers)
     workload = training if settings.workload == "train" else forward_only
     early = settings.lengths[: settings.warm_lengths] if chosen.warm == "process" else ()
-    early = settings.lengths if settings.precompile else early
     if fill_cache or early:
         workload.precompile(settings, attention, plan.drafters, fill_cache or early)
     if fill_cache:
         return attention.counts()
     found = {**workload.run(settings, attention, plan), **attention.counts()}
-    found["recompile_limit_at_end"] = torch._dynamo.config.recompile_limit  # eager flex can leak its own
+    found["flag_left_set"] = fx_flag()  # uncompiled flex can leave it set, with no trace running
     if found["outcome"] == "ok" and found["eager_calls"] and remedy != "eager":
         found.update(outcome="uncompiled", detail=f"{found['eager_calls']} attention calls ran unfused")
     return found

@@ -1,58 +1,43 @@
-"""Compiled flex with the DFlash mask, against dense attention: values, gradients and speed."""
+"""Compiled flex with the DFlash mask, against dense attention: values and gradients."""
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
 from ..dflash.attention import Attention
 from ..dflash.forward_only import dense_attention, inputs
 from ..dflash.process_setup import configure_process
 from ..dflash.settings import Settings
 from ..harness.child import set_up
-from .timing import interleave, median_ratio, seconds_per_call
 
 
-def perform(settings: Settings, cache_folder: str, rounds: int = 0) -> dict[str, Any]:
-    """At the longest length. With `rounds`, also time forward and backward on a CPU."""
+def perform(settings: Settings, cache_folder: str) -> dict[str, Any]:
+    """At the longest length."""
     configure_process(settings, cache_folder)
     attention = Attention(settings, set_up(device=settings.device))
     *tensors, mask = inputs(settings, max(settings.lengths), settings.device)
     q, k, v = (tensor.requires_grad_() for tensor in tensors)
     upstream = torch.randn_like(q)
 
-    def both_ways(attend: Any, *extra: Any, **options: Any) -> tuple[torch.Tensor, ...]:
-        out = attend(q, k, v, *extra, **options)
+    def both_ways(attend: Any) -> tuple[torch.Tensor, ...]:
+        out = attend(q, k, v, mask)
         return out, *torch.autograd.grad(out, (q, k, v), upstream)
 
-    pairs = zip(both_ways(attention, mask), both_ways(dense_attention, mask), strict=True)
+    pairs = zip(both_ways(attention), both_ways(dense_attention), strict=True)
     out_error, *gradient_errors = ((ours - dense).abs().max().item() for ours, dense in pairs)
     tolerance = 1e-4 if settings.device == "cpu" else 0.1  # a GPU runs in bf16
     is_close = all(error < tolerance for error in (out_error, *gradient_errors))  # which NaN is not
-    found = {
+    return {
         "outcome": "ok" if is_close else "wrong",
         "detail": "" if is_close else f"flex differs from dense attention by {tolerance} or more",
         "device": settings.device,
         "output_error": out_error,
         "gradient_error": torch.tensor(gradient_errors).max().item(),
-        "visible_fraction": mask.dense().float().mean().item(),
+        "context": max(settings.lengths),
         **attention.counts(),
     }
-    if rounds:
-        dense = torch.compile(scaled_dot_product_attention, options={"cpp_wrapper": settings.cpp_wrapper})
-        arms = {
-            "flex": functools.partial(both_ways, attention, mask),
-            "dense": functools.partial(both_ways, dense, attn_mask=mask.dense(), enable_gqa=True),
-        }
-        arms["dense"]()
-        times = interleave(
-            {name: functools.partial(seconds_per_call, arm, 1) for name, arm in arms.items()}, rounds
-        )
-        found["times_dense"] = median_ratio(times["dense"], times["flex"])
-    return found
 
 
 def draw_mask(context: int, anchors: int, block: int) -> dict[str, Any]:

@@ -38,12 +38,13 @@ def perform(
     gpus: list[int],
     lengths: int,
     recompile_limit: int = 8,
-    dynamic: str = "false",
+    dynamic: str = "auto",
     variants: int = 1,
     in_step: bool = True,
+    remedy: str = "none",
 ) -> dict[str, Any]:
     """Every GPU meets every length: in the same order if `in_step`, and else each in an order of its own."""
-    set_up("guard")
+    set_up(remedy)
     torch._dynamo.config.recompile_limit = recompile_limit
     graphs, calls = [], []
 

@@ -1,24 +1,27 @@
-"""What the guard and the watcher add to a call that compiles nothing, and how long install() takes."""
+"""What the guard and the watcher add to a warm call and to a compile, and how long install() takes."""
 
 from __future__ import annotations
 
-import functools
 import multiprocessing
+import operator
 import os
+import random
 import statistics
 import threading
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from ...tools.exec.arming import patch_torch, watch
 from ...tools.watch.plan import Plan
+from ..dflash.model import Target
+from ..dflash.settings import Settings
 from ..harness.child import set_up
 from ..hazards.compiling import step
-from .soak import new_function
-from .timing import interleave, median_ratio, seconds_per_call
 
 ARMS = ("plain", "plain again", "guard", "watch", "guard and watch")
 CALLS = (
@@ -28,6 +31,8 @@ CALLS = (
     "warm call, torch.sin on the eager backend",
     "draw",
 )
+COMPILE = "cold compile of a small Llama-like model"
+COMPILES_PER_SET = 3
 CALLS_PER_TURN = 200
 WAIT_SECONDS = 120
 
@@ -45,22 +50,33 @@ def _serve(arm: str, pipe: Connection) -> None:
     # The guard puts its kernels before every draw only once a compile has met another thread.
     threading.Thread(target=threading.Event().wait, daemon=True).start()
     x = torch.ones(4)
+    copy_of_step = FunctionType(
+        step.__code__.replace(), step.__globals__
+    )  # dynamo keeps graphs by code object
     functions = (
         torch.compile(step, backend="aot_eager"),
         torch.nn.Linear(4, 4),
-        torch.compile(new_function(), backend="aot_eager", dynamic=True),
+        torch.compile(copy_of_step, backend="aot_eager", dynamic=True),
         torch.compile(torch.sin, backend="eager"),
         torch.rand_like,
     )
+    model = Target(Settings()).requires_grad_()  # RMSNorm, RoPE, grouped queries and a gated MLP
     while pipe.poll(WAIT_SECONDS):
-        call = functools.partial(functions[pipe.recv()], x)
-        seconds_per_call(call, CALLS_PER_TURN // 4)  # the other arms have had the CPU's caches
-        pipe.send(seconds_per_call(call, CALLS_PER_TURN))
+        if (call := pipe.recv()) == COMPILE:
+            # Most of the guard's work is in dynamo, so Inductor's time would only dilute the ratio.
+            torch.compiler.reset()
+            pipe.send(_seconds_per_call(torch.compile(model, backend="aot_eager"), torch.arange(16), 1))
+        else:
+            function = functions[CALLS.index(call)]
+            _seconds_per_call(function, x, CALLS_PER_TURN // 4)  # the other arms have had the CPU's caches
+            pipe.send(_seconds_per_call(function, x, CALLS_PER_TURN))
 
 
-def _ask(pipe: Connection, index: int) -> float:
-    pipe.send(index)
-    return _answer(pipe)
+def _seconds_per_call(function: Callable[[Any], object], x: torch.Tensor, calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        function(x)
+    return (time.perf_counter() - start) / calls
 
 
 def _answer(pipe: Connection) -> float:
@@ -72,18 +88,21 @@ def _answer(pipe: Connection) -> float:
 def perform(sets: int, rounds: int) -> dict[str, Any]:
     """A process's speed depends on how its memory happens to lie, so several sets of processes are used."""
     context = multiprocessing.get_context("fork")
-    times: dict[tuple[str, str], list[float]] = {(call, arm): [] for call in CALLS for arm in ARMS}
+    times: dict[tuple[str, str], list[float]] = {}
     installs: list[float] = []
+    order = random.Random(0)
     for _ in range(sets):
         pipes = {arm: context.Pipe() for arm in ARMS}
         servers = [context.Process(target=_serve, args=(arm, pipes[arm][1]), daemon=True) for arm in ARMS]
         for arm, server in zip(ARMS, servers, strict=True):
             server.start()
             installs += [_answer(pipes[arm][0])] * (arm == "guard")
-        for index, call in enumerate(CALLS):
-            timers = {arm: functools.partial(_ask, pipes[arm][0], index) for arm in ARMS}
-            for arm, measured in interleave(timers, rounds).items():
-                times[call, arm] += measured
+        # The compiles come last, since each throws away the graphs of the warm calls.
+        for call in [*CALLS] * rounds + [COMPILE] * COMPILES_PER_SET:
+            arms = ARMS[:3] if call == COMPILE else ARMS
+            for arm in order.sample(arms, len(arms)):
+                pipes[arm][0].send(call)
+                times.setdefault((call, arm), []).append(_answer(pipes[arm][0]))
         for server in servers:
             server.kill()
             server.join(WAIT_SECONDS)
@@ -92,8 +111,8 @@ def perform(sets: int, rounds: int) -> dict[str, Any]:
             "call": call,
             "arm": arm,
             "microseconds": round(statistics.median(measured) * 1e6, 3),
-            "ratio": median_ratio(measured, times[call, "plain"]),
+            "ratio": round(statistics.median(map(operator.truediv, measured, times[call, "plain"])), 4),
         }
-        for (call, arm), measured in times.items()
+        for (call, arm), measured in sorted(times.items())
     ]
     return {"rows": rows, "install_seconds": round(statistics.median(installs), 2)}

@@ -1,10 +1,19 @@
-"""Verdicts on the incident's three claims that only a GPU can test."""
+"""What the incident reported, and verdicts on its three claims that only a GPU can test."""
+
+import json
+from typing import Any
 
 from ..experiment.shipped_results import gpu_recording
 from ..intervals import speed_ratio
+from ..paths import shipped
 from ..results import Results
 
 ERRORS = {"forced-drafters": "symbolically trace", "cuda-graphs": "AssertionError"}
+
+
+def incident() -> dict[str, Any]:
+    """What the incident reported. Nothing in it was measured by us."""
+    return json.loads((shipped("data") / "incident" / "reported.json").read_text())
 
 
 def from_a_gpu(name: str) -> str:
