@@ -61,9 +61,9 @@ class Lap:
             start, before = self.now(), len(self.batch_ends)
             self.cpu_seconds -= time.process_time()
             work_until(start + settings.slice_seconds)
-            self.cpu_seconds += time.process_time()
             self.slices.append((start, self.now(), len(self.batch_ends) - before))
             meet()
+            self.cpu_seconds += time.process_time()
 
 
 def _wait_for_turn(index: int) -> None:
@@ -76,17 +76,13 @@ def _wait_for_turn(index: int) -> None:
 
 def measure(settings: Settings, laps: list[Lap], deaths: dict[str, str]) -> dict[str, Any]:
     """A run with a death has no figure: its survivors' speed would pass for the remedy's."""
-    rates = [
-        sum(batches for *_, batches in parts)
-        * settings.tokens_per_batch
-        / max(b - a for a, b, _ in parts)
-        / 1000
-        for parts in zip(*(lap.slices for lap in laps), strict=not deaths)
-        if not deaths
-    ]
+    rates, timed_seconds = [], 0.0
+    for parts in [] if deaths else zip(*(lap.slices for lap in laps), strict=True):
+        seconds = max(end - start for start, end, _ in parts)
+        rates.append(sum(batches for *_, batches in parts) * settings.tokens_per_batch / seconds / 1000)
+        timed_seconds += seconds
     warm_at = max((lap.warm_at for lap in laps if lap.warm_at is not None), default=None)
     cpu_seconds = sum({lap.pid: lap.cpu_seconds for lap in laps}.values())
-    timed_seconds = sum(end - start for start, end, _ in laps[0].slices)
     return {
         "busy_cores": round(cpu_seconds / timed_seconds, 3) if rates else None,
         "outcome": "crash" if deaths else "ok",
