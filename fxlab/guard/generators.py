@@ -6,16 +6,20 @@ in Python, which slows each draw and has other side effects, so they are registe
 """
 
 import contextlib
+import functools
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch._C import DispatchKey
 
+from . import hand_overs, replays, streams
 from .edits import Edits
-from .rewriting import rewrite
+from .rewriting import BODY, rewrite
 from .waits import TimedLock
 from .warning import warn_once
 
@@ -32,22 +36,41 @@ class _Mine(threading.local):
         self.copies: list[Any] = []  # for the compiles that this thread is in, the innermost last
 
 
+class _Flag:
+    is_so = False
+
+
 _mine = _Mine()
-_libraries: list[Any] = []  # one, once the kernels are registered
+saved_alone = _Flag()  # whether a state has been saved while there was no other thread
+libraries: list[Any] = []  # one, once the kernels are registered
+started_by_compiles: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # Inductor's pool, for one
 _registering = TimedLock("another thread's registering of kernels", seconds=5)
 
 
-def outside_compiles() -> Any:
-    """The own_rng option replaces this function, and the next."""
-    return default_generator
-
-
 def before_a_draw() -> None:
-    pass
+    """The own_rng option replaces this function."""
+
+
+def when_registered() -> None:
+    """The shared_generator patch replaces this function."""
 
 
 def current() -> Any:
-    return _mine.copies[-1] if _mine.copies and _libraries else outside_compiles()
+    return _mine.copies[-1] if _mine.copies and libraries else streams.my_claim().stream.generator
+
+
+def has_company() -> bool:
+    """Whether the program has a thread besides the main one. Torch's own helpers do not count."""
+    others = set(threading.enumerate()) - {threading.main_thread(), *started_by_compiles}
+    return not (hand_overs.is_main() or streams.in_backward()) or not all(map(_is_autograds, others))
+
+
+def _is_autograds(thread: threading.Thread) -> bool:
+    """Python lists a thread that C++ started as a dummy, and only the system knows its name."""
+    with contextlib.suppress(OSError):
+        name = Path(f"/proc/self/task/{thread.native_id}/comm")
+        return isinstance(thread, threading._DummyThread) and name.read_text().startswith("pt_autograd")
+    return False
 
 
 def is_compiling() -> bool:
@@ -59,10 +82,12 @@ def private_copy() -> Iterator[None]:
     """In this block the thread draws from a copy of its generator, if the kernels have been registered."""
     copies, copy = _mine.copies, current().clone_state()
     copies.append(copy)
+    had_saved = saved_alone.is_so
     try:
         yield
     finally:
         copies.remove(copy)
+        saved_alone.is_so = had_saved  # a compile's own save is no reason to register the kernels later
 
 
 @contextlib.contextmanager
@@ -75,25 +100,41 @@ def no_modes() -> Iterator[None]:
 def route_draws(edits: Edits) -> None:
     if "_guard_generator" in vars(torch.random):  # two patches need this
         return
+    hand_overs.listen(edits)
+    choosing = {"default_generator": "_guard_generator() if _guard_kernels else ..."}
     for name in FUNCTIONS:
-        rewrite(
-            edits, torch.random, name, {"default_generator": "_guard_generator()"}, _guard_generator=current
-        )
+        rewrite(edits, torch.random, name, choosing, _guard_generator=current, _guard_kernels=libraries)
+    backward = (
+        "if _guard_kernels and not _guard_in_dynamo():\n with _guard_backward(t_outputs): ...\nelse: ..."
+    )
+    hooks = {"_guard_backward": streams.backward_from, "_guard_in_dynamo": torch.compiler.is_dynamo_compiling}
+    rewrite(
+        edits,
+        torch.autograd.graph,
+        "_engine_run_backward",
+        {BODY: backward},
+        _guard_kernels=libraries,
+        **hooks,
+    )
     edits.described.append(f"registers a Python kernel at BackendSelect, once needed, for: {OPERATORS}")
     edits.on_undo(_remove_kernels)
 
 
 def register_kernels() -> None:
     """They stay until uninstall(), because removing one that another thread is running would crash."""
+    if libraries:
+        return
     with _registering.held():
-        if not _libraries:
-            _libraries.append(torch.library.Library("aten", "IMPL"))
-            _register_in(_libraries[0])
+        if not libraries:
+            library = torch.library.Library("aten", "IMPL")
+            _register_in(library)
+            when_registered()
+            libraries.append(library)
 
 
 def switch_to_the_copy() -> None:
     """For a compile that has had the shared generator to itself so far: undo its draws, and leave it."""
-    if _mine.copies and not _libraries:
+    if _mine.copies and not libraries:
         with no_modes():
             default_generator.set_state(_mine.copies[0].get_state())
     register_kernels()
@@ -114,25 +155,43 @@ def _register_in(library: Any) -> None:
 
 
 def _remove_kernels() -> None:
-    while _libraries:
-        _libraries.pop()._destroy()
+    while libraries:
+        libraries.pop()._destroy()
+
+
+@functools.cache
+def _after_this_kernel(raw_keys: int) -> tuple[Any, bool]:
+    """The keys that remain, and whether they lead to the CPU. Asking costs as much as a small draw."""
+    keys = torch._C.DispatchKeySet.from_raw_repr(raw_keys).remove(DispatchKey.BackendSelect)
+    # All of Inductor runs under the Python dispatcher, whose key would hide the device's.
+    return keys, keys.remove(DispatchKey.PythonDispatcher).highestPriorityTypeId() == DispatchKey.CPU
 
 
 def _kernel(operator: Any, position: int) -> Callable[..., Any]:
+    redispatch = operator._handle.redispatch_boxed
+
+    def draw(generator: Any, keys: Any, args: Any, kwargs: Any) -> Any:
+        if generator is not default_generator:
+            args, kwargs["generator"] = args[:position], generator
+        return redispatch(keys, *args, **kwargs)
+
     def fill_in_generator(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        keys, generator = keys.remove(DispatchKey.BackendSelect), current()
-        # All of Inductor runs under the Python dispatcher, whose key would hide the device's.
-        if (
-            generator is not default_generator
-            and keys.remove(DispatchKey.PythonDispatcher).highestPriorityTypeId() == DispatchKey.CPU
-        ):
-            given = args[position] if len(args) > position else kwargs.get("generator")
-            # random_split passes the shared generator by name.
-            if given is None or given._cdata == default_generator._cdata:
-                before_a_draw()
-                args = args[:position]
-                kwargs["generator"] = generator
-        return operator.redispatch(keys, *args, **kwargs)
+        keys, is_on_cpu = _after_this_kernel(keys.raw_repr())
+        given = args[position] if len(args) > position else kwargs.get("generator")
+        # random_split passes the shared generator by name.
+        if not is_on_cpu or (given is not None and given._cdata != default_generator._cdata):
+            return redispatch(keys, *args, **kwargs)
+        if _mine.copies:
+            return draw(_mine.copies[-1], keys, args, kwargs)
+        before_a_draw()
+        with streams.held() as claim:
+            generator, tracks = claim.stream.generator, replays.my_tracks(claim)
+            if tracks:
+                replays.catch_up(tracks, generator, to_draw=True)
+            drawn = draw(generator, keys, args, kwargs)
+            if tracks:
+                replays.moved(tracks, generator)
+            return drawn
 
     return fill_in_generator
 
@@ -140,5 +199,5 @@ def _kernel(operator: Any, position: int) -> Callable[..., Any]:
 def is_called_by(*packages: str) -> bool:
     """Whether the nearest caller outside the guard, and the functions that it hooks, is in these packages."""
     modules = (f"{frame.f_globals.get('__name__')}." for frame, _ in traceback.walk_stack(None))
-    hooked = (f"{__package__}.", "threading.", "concurrent.", "torch.random.")
+    hooked = (f"{__package__}.", "threading.", "concurrent.", "torch.random.", "torch.cuda.random.")
     return next((name for name in modules if not name.startswith(hooked)), "").startswith(packages)

@@ -1,13 +1,12 @@
 """Each thread but the main one has its own random generator on the CPU.
 
 Torch: all threads draw from one generator, and torch.manual_seed also seeds every GPU.
-Fails: one thread's seed or draw lands in the middle of another's stream. Seeded runs cannot be reproduced,
-    and activation checkpointing replays dropout with the wrong mask, so the gradients are wrong.
-Change: draws and torch.random's functions use the calling thread's generator. A new thread's seed comes from
-    its starter's state, and the number of threads started since that was seeded. A thread seeds only its
-    current GPU.
-Assumes: one thread does not seed on behalf of another; where the main thread seems to, it warns. The CUDA
-    part has not run on a GPU.
+Fails: threads that set no seed take turns at one stream, in an order that changes from run to run. So a
+    whole run cannot be repeated from the main thread's seed.
+Change: each thread has a stream of its own. A new thread's seed comes from its starter's state, and the
+    number of threads started since that was seeded. A thread seeds only its current GPU.
+Assumes: one thread does not seed, save or restore on behalf of another; where one seems to, it warns. The
+    CUDA part has not run on a GPU.
 """
 
 import contextlib
@@ -16,28 +15,37 @@ import itertools
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from . import generators
+from . import generators, hand_overs, shared_gpus, streams
 from .edits import Edits
+from .hand_overs import is_main
 from .import_hook import rewrite_later
 from .rewriting import BODY, rewrite
 from .waits import TimedLock
 from .warning import warn_once
 
 
-class _Seeding(NamedTuple):
-    """How a thread's generator last got a state. It is kept on the Thread, as `_guard_seeding`."""
+class _Own:
+    """What a thread has of its own. It is kept on the Thread."""
 
-    numbers: Iterator[int]  # for the threads that this one starts
-    follows: Any = None  # in a worker that has set no seed: the main thread's _Seeding, when it started
+    def __init__(self) -> None:
+        self.claim: Any = None
+        self.numbers: Iterator[int] = itertools.count()  # for the threads that this one starts
+        self.starter: Any = None
+        self.is_in_charge = False  # whether it has seeded, saved or restored for itself
+        self.since = 0  # the time of that, or of its start
+        self.wrote_at = self.saved_at = 0
 
 
 # A saved state does not say how many threads had been started, so a restore goes on with unused numbers.
 _after_a_restore = itertools.count(2**32)
-_mine = threading.local()  # `generator`
+_clock = itertools.count(1)
+_writers: list[_Own] = [
+    _Own()
+]  # the thread that last seeded or restored, in a list so that it can be replaced
 _threads: weakref.WeakValueDictionary[int, threading.Thread] = weakref.WeakValueDictionary()  # by seed
 _choosing = TimedLock("another thread's choice of a seed", seconds=5)
 
@@ -45,15 +53,17 @@ _choosing = TimedLock("another thread's choice of a seed", seconds=5)
 def apply(edits: Edits) -> None:
     generators.route_draws(edits)
     generators.register_kernels()
-    edits.set(generators, "outside_compiles", _own_generator)
+    shared_gpus.route_seeds(edits)
+    edits.set(streams, "without_a_claim", _own_claim)
     edits.set(generators, "before_a_draw", _warn_if_left_behind)
+    edits.set(shared_gpus, "seed_as_a_worker", lambda seed: torch.cuda.manual_seed(seed))
+    hand_overs.listeners["giver"] = lambda way, work: _own()
+    edits.on_undo(lambda: hand_overs.listeners.pop("giver", None))
     starting = {BODY: "if _guard_choose_seed and not _guard_in_dynamo(): _guard_choose_seed(self)\n..."}
-    hooks = {"_guard_choose_seed": _choose_seed, "_guard_in_dynamo": torch.compiler.is_dynamo_compiling}
-    rewrite(edits, threading, "Thread.start", starting, **hooks)
-    seeding = {"torch.cuda.manual_seed_all": "_guard_seed_cuda", BODY: "_guard_seeds()\n..."}
-    for function in ("_manual_seed_impl", "seed"):
-        rewrite(edits, torch.random, function, seeding, _guard_seed_cuda=_seed_cuda, _guard_seeds=_seeds)
-    rewrite(edits, torch.random, "set_rng_state", {BODY: "...\n_guard_restores()"}, _guard_restores=_restores)
+    rewrite(edits, threading, "Thread.start", starting, _guard_choose_seed=_choose_seed)
+    calls = {"_manual_seed_impl": "seed", "seed": "seed", "set_rng_state": "restore", "get_rng_state": "save"}
+    for function, verb in calls.items():
+        rewrite(edits, torch.random, function, {BODY: f"_guard_hear({verb!r})\n..."}, _guard_hear=_hear)
     rewrite(
         edits, torch.random, "fork_rng", {BODY: "with _guard_forked(enabled): ..."}, _guard_forked=_forked
     )
@@ -61,86 +71,80 @@ def apply(edits: Edits) -> None:
     rewrite_later(edits, *loading, {BODY: "_guard_loads(main_code)\n..."}, _guard_loads=_warn_if_drawing_past)
 
 
-def _is_main() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
+def _own(thread: threading.Thread | None = None) -> _Own:
+    attributes = vars(thread or threading.current_thread())
+    return attributes.get("_guard_own") or attributes.setdefault("_guard_own", _Own())
 
 
-def _seeding(thread: threading.Thread) -> _Seeding:
-    return vars(thread).setdefault("_guard_seeding", _Seeding(itertools.count()))
-
-
-def _set_seeding(seeding: _Seeding) -> None:
-    vars(threading.current_thread())["_guard_seeding"] = seeding
-
-
-def _own_generator() -> Any:
-    if not hasattr(_mine, "generator"):
-        me = threading.current_thread()
-        if _is_main():
-            _mine.generator = torch.default_generator
-        else:
-            if "_guard_seed" not in vars(me):  # it was started before install(), or from C++
-                _give_seed(me, threading.main_thread(), torch.default_generator)
-            _mine.generator = torch.Generator().manual_seed(vars(me)["_guard_seed"])
-    return _mine.generator
+def _own_claim(given: streams.Claim) -> streams.Claim:
+    if is_main():
+        return streams.SHARED
+    if not _own().claim:  # it was started before install(), or from C++
+        _give_seed(threading.current_thread(), threading.main_thread(), torch.default_generator)
+    return _own().claim
 
 
 def _choose_seed(thread: threading.Thread) -> None:
     # Inductor starts threads only when its cache is cold, so counting those would change later seeds.
     if not generators.is_compiling():
-        _give_seed(thread, threading.current_thread(), _own_generator())
+        _give_seed(thread, threading.current_thread(), generators.current())
 
 
 def _give_seed(thread: threading.Thread, starter: threading.Thread, generator: Any) -> None:
     """Take the `starter`'s next number that gives a seed which no living thread has."""
-    seeding = _seeding(starter)
     with generators.no_modes():
         state = bytes(generator.get_state().tolist())
     with _choosing.held():
-        for number in seeding.numbers:
+        for number in _own(starter).numbers:
             seed = int.from_bytes(hashlib.sha256(state + number.to_bytes(8)).digest()[:4])
             holder = _threads.get(seed)
             if holder is None or (holder.ident and holder not in threading.enumerate()):
                 break
         _threads[seed] = thread
-    follows = seeding if starter is threading.main_thread() else seeding.follows
-    vars(thread).update(_guard_seed=seed, _guard_seeding=_Seeding(itertools.count(), follows))
+    own = _own(thread)
+    own.claim, own.starter = streams.private_claim(torch.Generator().manual_seed(seed)), _own(starter)
+    # Its seed follows from its starter's seed, but it cannot go on from a state that was restored.
+    own.since = 0 if own.starter.numbers is _after_a_restore else next(_clock)
 
 
-def _seeds() -> None:
-    if not generators.is_compiling():
-        _own_generator()  # a thread that has none yet would otherwise be taken for unseeded just after this
-        _set_seeding(_Seeding(itertools.count()))
-
-
-def _restores() -> None:
+def _hear(verb: str) -> None:
     # Checkpointing and compiles put a state back within one thread, so they mean nothing to the others.
-    if not generators.is_called_by("torch.", "contextlib."):
-        _set_seeding(_Seeding(_after_a_restore))
+    is_torchs = verb != "seed" and generators.is_called_by("torch.", "contextlib.")
+    if generators.is_compiling() or is_torchs or streams.in_backward():
+        return
+    generators.current()  # a thread that has no stream yet would otherwise count as new just after this
+    own = _own()
+    own.is_in_charge, own.since = True, next(_clock)
+    if verb != "save":
+        own.numbers = itertools.count() if verb == "seed" else _after_a_restore
+        own.wrote_at, _writers[0] = own.since, own
+    else:
+        own.saved_at = own.since
 
 
 @contextlib.contextmanager
 def _forked(enabled: bool) -> Iterator[None]:
     """A seed inside fork_rng ends with the block, and so must its count of threads."""
-    _own_generator()
-    before = _seeding(threading.current_thread())
+    own = _own()
+    before = own.numbers, own.wrote_at, own.is_in_charge
     try:
         yield
     finally:
         if enabled:
-            _set_seeding(before)
-
-
-def _seed_cuda(seed: int) -> None:
-    (torch.cuda.manual_seed_all if _is_main() else torch.cuda.manual_seed)(seed)
+            own.numbers, own.wrote_at, own.is_in_charge = before
 
 
 def _warn_if_left_behind() -> None:
-    follows = _seeding(threading.current_thread()).follows
-    if follows and (follows is not _seeding(threading.main_thread()) or follows.numbers is _after_a_restore):
+    own = _own()
+    giver = hand_overs.mine.job.notes.get("giver") or own.starter or own
+    # A worker that seeds for itself expects nothing of the others, unless one of them then gives it work.
+    times = [giver.wrote_at]
+    if not own.is_in_charge or is_main():
+        times += [_writers[0].wrote_at, giver.saved_at]
+    if max(times) > own.since and not streams.in_backward():
         warn_once(
-            "with own_rng, the main thread's seed or restored state does not reach a worker that is drawing. "
-            "Seed, save and restore inside each worker."
+            "with own_rng, one thread's seed, save or restore does not reach a worker that is drawing, nor "
+            "does a worker's reach any other thread. Seed, save and restore inside each worker."
         )
 
 

@@ -3,34 +3,33 @@
 Torch: a compile saves each generator's state and writes it back at the end, to hide its own draws.
 Fails: another thread draws in between, and after the compile draws the same numbers again.
 Change: once other threads exist, a compile draws from a private copy of torch's CPU generator, and never
-    writes the shared one. Python's and CUDA's generators cannot be redirected, so it restores those only
-    around each of the short steps in DRAWERS. With no other thread, a compile does as plain torch does.
+    writes the shared one. In the short steps that DRAWERS lists, it draws from a copy of Python's too. CUDA's
+    cannot be redirected, so it restores that only around the steps in GPU_DRAWERS. With no other thread, a
+    compile does as plain torch does.
 Assumes: beside other threads, a compile draws from Python's or CUDA's generator only in those steps.
 """
 
 import contextlib
 import random
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch._dynamo import convert_frame, utils
+from torch._dynamo.variables import misc, user_defined
 from torch._functorch import aot_autograd
 from torch.fx import GraphModule
 
-from . import generators
+from . import generators, python_random
 from .edits import Edits
 from .import_hook import rewrite_later
 from .rewriting import BODY, rewrite
 
-# Where a compile runs the user's code, or uses real random numbers itself; and on what condition.
+# Where a compile runs the user's code, and on what condition.
 DRAWERS = (
     ("torch._dynamo.variables.nn_module", "initialize_lazy_module", "True"),
     ("torch._dynamo.variables.functions", "invoke_and_store_as_constant", "True"),
-    ("torch._dynamo.variables.user_defined", "call_random_fn", "True"),
-    ("torch._dynamo.variables.misc", "RandomVariable.__init__", "True"),
     ("torch._dynamo.symbolic_convert", "InstructionTranslatorBase.IMPORT_NAME", "True"),
     ("torch._dynamo.utils", "run_node", "_guard_is_users(node, args)"),
     (
@@ -38,15 +37,15 @@ DRAWERS = (
         "PropagateUnbackedSymInts.run_node",
         "_guard_is_users(n, self.fetch_args_kwargs_from_env(n)[0])",
     ),
-    # Flex attention's backward takes long to trace, and other threads' draws would repeat meanwhile.
-    (
-        "torch.autograd.function",
-        "BackwardCFunction.apply",
-        "'flex_attention' not in self._forward_cls.__module__",
-    ),
-    ("torch._dynamo.testing", "rand_strided", "True"),
-    ("torch._inductor.fx_passes.pad_mm", "_should_pad", "True"),
-    ("torch._inductor.compile_fx", "cudagraphify_impl", "True"),
+    ("torch.autograd.function", "BackwardCFunction.apply", "True"),
+)
+# Where it draws on a real GPU, and whether it throws the numbers away.
+GPU_DRAWERS = (
+    ("torch._dynamo.variables.nn_module", "initialize_lazy_module", False),
+    ("torch._dynamo.variables.functions", "invoke_and_store_as_constant", False),
+    ("torch._dynamo.testing", "rand_strided", True),
+    ("torch._inductor.fx_passes.pad_mm", "_should_pad", True),
+    ("torch._inductor.compile_fx", "cudagraphify_impl", True),
 )
 UNLESS_BESIDE_THREADS = "None if _guard_rng.states else ..."
 
@@ -54,12 +53,10 @@ UNLESS_BESIDE_THREADS = "None if _guard_rng.states else ..."
 class _Mine(threading.local):
     # None outside a compile, and empty in one that began alone. Else the compile's own states, by generator.
     states: dict[str, Any] | None = None
-    is_swapped = False
     last_saved = not_to_restore = None  # what Python's getstate() returned
 
 
 _mine = _Mine()
-_started_by_compiles: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # Inductor's pool, for one
 _lone_compiles: list[None] = []  # an item for each compile under way that began with no other thread
 
 
@@ -80,12 +77,20 @@ def apply(edits: Edits) -> None:
         preserving["device_module.set_rng_state("] = UNLESS_BESIDE_THREADS
     rewrite(edits, utils, "preserve_rng_state", preserving, **hooks)
 
-    hooks = {"_guard_rng": _mine, "_guard_own_states": _own_states, "_guard_is_users": _is_users}
+    hooks = {"_guard_rng": _mine, "_guard_own_python": _own_python, "_guard_is_users": _is_users}
     for module, function, condition in DRAWERS:
-        swapping = {BODY: f"with _guard_own_states(_guard_rng.states and {condition}): ..."}
-        rewrite_later(edits, module, function, swapping, **hooks)
+        redirecting = {BODY: f"with _guard_own_python(_guard_rng.states and {condition}): ..."}
+        rewrite_later(edits, module, function, redirecting, **hooks)
+    for module, function, is_thrown_away in GPU_DRAWERS:
+        swapping = {BODY: f"with _guard_own_gpu({is_thrown_away}): ..."}
+        rewrite_later(edits, module, function, swapping, _guard_own_gpu=_own_gpu)
+    # Dynamo itself calls one of `random`'s functions for an example value, and reads its state.
+    example = {"fn(": "_guard_on_own_python(fn)(*args, **kwargs)"}
+    rewrite(edits, user_defined, "call_random_fn", example, _guard_on_own_python=_on_own_python)
+    reading = {"rand.getstate": "_guard_on_own_python(...)"}
+    rewrite(edits, misc, "RandomVariable.__init__", reading, _guard_on_own_python=_on_own_python)
     starting = {BODY: "if _guard_compiles and not _guard_in_dynamo(): _guard_thread_starts()\n..."}
-    hooks = {"_guard_thread_starts": _thread_starts, "_guard_in_dynamo": torch.compiler.is_dynamo_compiling}
+    hooks = {"_guard_thread_starts": _thread_starts}
     rewrite(edits, threading, "Thread.start", starting, _guard_compiles=_lone_compiles, **hooks)
     muted = "patch('torch.cuda.set_rng_state', {})"
     muting = {muted.format("lambda *args: None"): muted.format("_guard_muted()")}
@@ -115,9 +120,9 @@ def _drops(state: object) -> bool:
 
 @contextlib.contextmanager
 def _compiling(*names: str, saved_by_cpp: Any = None) -> Iterator[None]:
-    outer, me = _mine.states, {threading.current_thread()}
+    outer = _mine.states
     if outer is None:
-        others = set(threading.enumerate()) - me - set(_started_by_compiles)
+        others = generators.has_company()
         _mine.states = dict.fromkeys(names if others else ())
         if others:
             generators.register_kernels()
@@ -130,7 +135,7 @@ def _compiling(*names: str, saved_by_cpp: Any = None) -> Iterator[None]:
             _mine.not_to_restore = saved_by_cpp
         elif outer is None:
             _lone_compiles.pop()
-            _started_by_compiles.update(set(threading.enumerate()) - me)
+            generators.started_by_compiles.update(threading.enumerate())
         _mine.states = outer
 
 
@@ -148,34 +153,44 @@ def _is_users(node: Any, arguments: Any = ()) -> bool:
     return package not in ("torch", "_operator", "builtins", "math") or any(map(_is_users, inner))
 
 
-def _own_states(is_needed: object) -> contextlib.AbstractContextManager[None]:
-    return _swapped_in(_mine.states) if is_needed and not _mine.is_swapped else contextlib.nullcontext()
+def _python_copy() -> random.Random | None:
+    """This compile's copy of Python's generator, if it has company."""
+    states = _mine.states or {}
+    if states.get("python", True) is None:
+        states["python"] = python_random.copy()
+    return states.get("python")
+
+
+def _own_python(is_needed: object) -> contextlib.AbstractContextManager[None]:
+    copy = _python_copy() if is_needed else None
+    return python_random.redirected(copy) if copy else contextlib.nullcontext()
+
+
+def _on_own_python(method: Any) -> Any:
+    copy = _python_copy() if getattr(method, "__self__", None) is python_random.SHARED else None
+    return getattr(copy, method.__name__) if copy else method
 
 
 @contextlib.contextmanager
-def _swapped_in(states: Any) -> Iterator[None]:
-    """Put the compile's own `states` in the shared generators, for one step."""
-    with contextlib.ExitStack() as stack:
-        _mine.is_swapped = True
-        stack.callback(setattr, _mine, "is_swapped", False)
-        for name in states:
-            if name == "python" or torch.cuda.is_initialized():  # CUDA's has not run on a GPU
-                stack.callback(_swap, states, name)
-                _swap(states, name)
+def _own_gpu(is_thrown_away: bool) -> Iterator[None]:
+    """Put the compile's own state in the current GPU's generator, for one step. No GPU has run this."""
+    states, gpu = _mine.states, torch.cuda.random
+    if not (states and torch.cuda.is_initialized()):
         yield
-
-
-def _swap(states: dict[str, Any], name: str) -> None:
-    module: Any = torch.cuda.random
-    get, put = (
-        (random.getstate, random.setstate)
-        if name == "python"
-        else (module.get_rng_state, module.set_rng_state)
-    )
+        return
     with generators.no_modes():
-        wanted, states[name] = states[name], get()
-        if wanted is not None:
-            put(wanted)
+        shared = gpu.get_rng_state()
+        if is_thrown_away:  # so that what another thread draws on this GPU meanwhile does not come again
+            gpu.seed()
+        elif states["cuda"] is not None:
+            gpu.set_rng_state(states["cuda"])
+    try:
+        yield
+    finally:
+        with generators.no_modes():
+            if not is_thrown_away:
+                states["cuda"] = gpu.get_rng_state()
+            gpu.set_rng_state(shared)
 
 
 def _muted_here() -> Callable[..., None]:

@@ -1,12 +1,13 @@
 """Which threads take part in a symbolic trace, besides the one that began it.
 
 A thread takes part while it runs a module call that was passed one of the trace's proxies, or a job that
-the traced code gave it: a new thread, a task in a ThreadPoolExecutor, or an item from a queue.Queue.
+the traced code gave it in one of the ways that hand_overs.py lists.
 """
 
 import functools
 import gc
 import inspect
+import math
 import threading
 import weakref
 from types import CellType, FunctionType, MethodType
@@ -14,8 +15,9 @@ from typing import Any, NamedTuple
 
 from torch.fx import Proxy, Tracer
 from torch.fx.experimental.proxy_tensor import PythonKeyTracer
+from torch.fx.proxy import TraceError
 
-from .warning import warn_once
+from . import hand_overs
 
 
 class Part(NamedTuple):
@@ -27,7 +29,7 @@ class Part(NamedTuple):
 
 NO_PART = Part(None, False)
 open_routes: list["Route"] = []  # those of every trace that is under way, the latest first
-_mine = threading.local()  # `part`, for the call or the job that this thread is running
+_mine = threading.local()  # `part`, for the module call that this thread is running
 
 
 class Route:
@@ -37,7 +39,6 @@ class Route:
         self.patcher, self.cls, self.name = patcher, cls, name
         self.traced, self.plain = traced, inspect.getattr_static(cls, name)
         self.thread, self.trace = threading.get_ident(), weakref.ref(patcher)
-        self.jobs: dict[int, tuple[object, Part]] = {}  # by id; holding the job keeps its id in use
         tracer = inspect.getclosurevars(traced).nonlocals.get("self")
         # make_fx works through dispatch modes, which stay on their thread, and hands out no proxies.
         is_symbolic = isinstance(tracer, Tracer) and not isinstance(tracer, PythonKeyTracer)
@@ -48,11 +49,19 @@ class Route:
         setattr(self.cls, self.name, self)
         if self.name == "__call__":
             open_routes.insert(0, self)
+            if self.tracer is not None:
+                hand_overs.listeners[self.trace] = self._part_for
 
     def revert(self) -> None:
         setattr(self.cls, self.name, self.plain)
         if self in open_routes:
             open_routes.remove(self)
+            hand_overs.listeners.pop(self.trace, None)
+
+    def _part_for(self, way: object, work: object) -> Part | None:
+        if self.thread not in (threading.get_ident(), thread_served()):
+            return None
+        return Part(self.trace, _holds_proxy([work], self.tracer))
 
     def __get__(self, module: Any, cls: type | None = None) -> Any:
         if threading.get_ident() == self.thread:
@@ -60,8 +69,11 @@ class Route:
         if self.tracer is None:
             return self.plain.__get__(module, cls)
         # A module of the traced model needs no proxy to be traced: `self.weight * 2` is enough.
-        if _my_part().trace is self.trace and module in (None, *(self.tracer.submodule_paths or ())):
-            return self.traced.__get__(module, cls)
+        if module in (None, *(self.tracer.submodule_paths or ())):
+            if _my_part().trace is self.trace:
+                return self.traced.__get__(module, cls)
+            if self.name == "__getattr__" and module is not None:
+                vars(self.tracer).setdefault("_guard_constants", len(self.tracer.tensor_attrs))
         if self.name == "__call__" and module is not None:
             return MethodType(self._call_as_the_arguments_say, module)
         return self.plain.__get__(module, cls)
@@ -69,7 +81,7 @@ class Route:
     def _call_as_the_arguments_say(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not _holds_proxy([args, kwargs], self.tracer):
             return self.plain.__get__(module, type(module))(*args, **kwargs)
-        outer = _my_part()
+        outer = getattr(_mine, "part", None)
         _mine.part = Part(self.trace, True)
         try:
             return self.traced(module, *args, **kwargs)
@@ -87,39 +99,21 @@ def thread_served(with_proxy: bool = False) -> int:
     return 0
 
 
-def _takes_part_in(route: Route) -> bool:
-    return route.thread in (threading.get_ident(), thread_served())
-
-
-def give(job: object, *contents: object) -> None:
-    """Note a thread, a pool's task or a queue, if it is traced code that is handing it work."""
-    for route in open_routes.copy():
-        if route.tracer is not None and _takes_part_in(route):
-            route.jobs[id(job)] = job, Part(route.trace, _holds_proxy(contents, route.tracer))
-
-
-def take(job: object, is_all_it_does: bool) -> None:
-    """This thread begins a job. A pool's task replaces its thread's last one; a queue's item adds to it."""
-    part = _part_in(job)
-    if part is not NO_PART or is_all_it_does:
-        _mine.part = part
-
-
-def warn_if_outsider(tracer: object) -> None:
-    """This thread is using one of the `tracer`'s proxies. If it takes no part, it got that in another way."""
-    if any(route.tracer is tracer and not _takes_part_in(route) for route in open_routes.copy()):
-        warn_once(
-            "a thread that takes no part in a trace has used its proxy, so the graph may hold a weight as a "
-            "constant. Hand it the work through a ThreadPoolExecutor, or use install(skip=['module_calls'])."
+def refuse_baked_weights(tracer: Any) -> None:
+    """At the end of a trace. A thread that took no part got real weights, and may have sent back a result."""
+    if len(tracer.tensor_attrs) > vars(tracer).pop("_guard_constants", math.inf):
+        raise TraceError(
+            "fxlab.guard: a thread that takes no part in this trace used the model, and the graph then "
+            "gained a constant tensor, which may hold the model's weights. If that thread works for the "
+            "traced code, hand it the work through a ThreadPoolExecutor, a ThreadPool or a queue.Queue. "
+            "If it does not, trace a copy.deepcopy() of the model."
         )
 
 
 def _my_part() -> Part:
-    return getattr(_mine, "part", None) or _part_in(threading.current_thread())
-
-
-def _part_in(job: object) -> Part:
-    return next((route.jobs[id(job)][1] for route in open_routes.copy() if id(job) in route.jobs), NO_PART)
+    notes = hand_overs.mine.job.notes
+    given = (notes[route.trace] for route in open_routes.copy() if route.trace in notes)
+    return getattr(_mine, "part", None) or next(given, NO_PART)
 
 
 def _holds_proxy(items: Any, tracer: Any) -> bool:

@@ -1,3 +1,5 @@
+import asyncio
+import functools
 import gc
 import queue
 import sys
@@ -15,7 +17,7 @@ from torch import fx, nn
 
 from fxlab import guard
 
-from .helpers import WAIT, a_compile, compiled, guards_warnings, in_thread, parked
+from .helpers import WAIT, a_compile, compiled, in_thread, parked, raises
 
 
 def case_traced_code_may_hand_work_to_threads():
@@ -125,30 +127,81 @@ def case_a_pool_that_served_the_trace_serves_others_plainly():
     assert len(trace.result(WAIT).graph.nodes) == 3
 
 
-def traced_through_a_standing_worker(pack, unpack):
-    """The graph's code, and the guard's warnings. The proxy reaches the worker inside pack(x)."""
+def standing_worker(jobs, pack=lambda job: job, unpack=lambda item: item):
+    """Returns a function that runs a job on a thread which takes it from `jobs`."""
+    answers = queue.SimpleQueue()
 
-    class Head(nn.Linear):
-        def forward(self, packed):
-            return self.bias * 2 + unpack(packed)
+    def serve():
+        while True:
+            answers.put(unpack(jobs.get())())
 
-    class Model(nn.Sequential):
-        def forward(self, x):
-            return pool.apply_async(self[0], (pack(x),)).get(WAIT)
-
-    pool = ThreadPool(1)
-    with guards_warnings() as said:
-        code = fx.symbolic_trace(Model(Head(2, 2))).code
-    return code, said
+    threading.Thread(target=serve, daemon=True).start()
+    return lambda job: (jobs.put(pack(job)), answers.get(timeout=WAIT))[1]
 
 
-def case_a_proxy_is_found_at_any_depth_and_one_that_is_hidden_gets_a_warning():
-    deep = (lambda x: [0] * 99 + [{"a": [[[[[[(x,)]]]]]]}]), (lambda p: p[99]["a"][0][0][0][0][0][0][0])
-    expected = traced_through_a_standing_worker(*deep)
+class Halved(nn.Linear):
+    """Its helper is given no proxy, so nothing but the hand-over says that it works for the trace."""
+
+    def __init__(self, hand):
+        super().__init__(2, 2)
+        self.hand = hand
+
+    def forward(self, x):
+        return x @ self.hand(lambda: self.weight * 0.5)
+
+
+def case_a_weight_stays_a_weight_through_every_kind_of_queue_and_pool():
+    class Unwrapping(queue.Queue):
+        def _get(self):
+            return self.queue.pop()[0]
+
     guard.install()
-    assert traced_through_a_standing_worker(*deep) == expected
-    _, said = traced_through_a_standing_worker(lambda x: SimpleNamespace(x=x), lambda packed: packed.x)
-    assert ["may hold a weight as a constant" in text for text in said] == [True]
+    pool = ThreadPool(2)
+    hands = [
+        standing_worker(queue.LifoQueue()),
+        standing_worker(queue.PriorityQueue(), lambda job: (0, job), lambda item: item[1]),
+        standing_worker(Unwrapping(), lambda job: [job]),
+        pool.apply,
+        lambda job: pool.map(lambda each: each(), [job])[0],
+        lambda job: next(pool.imap_unordered(lambda each: each(), [job])),
+        lambda job: asyncio.run(asyncio.to_thread(job)),
+    ]
+    for hand in hands:
+        model, x = Halved(hand), torch.ones(2)
+        traced = fx.symbolic_trace(model)
+        with torch.no_grad():
+            model.weight.mul_(3)
+        assert torch.equal(traced(x), model(x)), traced.code
+
+
+def case_a_trace_fails_if_an_unseen_helper_would_leave_a_weight_in_it_as_a_constant():
+    guard.install()
+    hand = standing_worker(queue.SimpleQueue())
+    for is_frozen in (False, True):
+        with raises(fx.proxy.TraceError, "may hold the model's weights"):
+            fx.symbolic_trace(Halved(hand).requires_grad_(not is_frozen))
+    assert "_tensor_constant" in fx.symbolic_trace(lambda x: x + hand(lambda: torch.ones(2))).code
+
+
+def case_a_proxy_is_found_at_any_depth_and_one_that_is_hidden_fails_the_trace():
+    def code(pack, unpack):
+        class Head(nn.Linear):
+            def forward(self, packed):
+                return self.bias * 2 + unpack(packed)
+
+        class Model(nn.Sequential):
+            def forward(self, x):
+                return hand(functools.partial(self[0], pack(x)))
+
+        return fx.symbolic_trace(Model(Head(2, 2))).code
+
+    hand = standing_worker(queue.SimpleQueue())
+    deep = (lambda x: [0] * 99 + [{"a": [[[[[[(x,)]]]]]]}]), (lambda p: p[99]["a"][0][0][0][0][0][0][0])
+    expected = code(*deep)
+    guard.install()
+    assert code(*deep) == expected
+    with raises(fx.proxy.TraceError, "may hold the model's weights"):
+        code(lambda x: SimpleNamespace(x=x), lambda packed: packed.x)
 
 
 def case_a_worker_that_served_a_trace_does_not_keep_its_model():
@@ -166,7 +219,7 @@ def case_a_worker_that_served_a_trace_does_not_keep_its_model():
     assert freed() is None
 
 
-def case_with_no_trace_open_the_standard_library_calls_nothing_of_ours():
+def case_with_nothing_to_note_a_queue_calls_nothing_of_ours():
     called, items = set(), queue.Queue()
     guard.install()
     fx.symbolic_trace(nn.ReLU())
@@ -175,9 +228,8 @@ def case_with_no_trace_open_the_standard_library_calls_nothing_of_ours():
     def listen(frame, event, _):
         called.add(frame.f_globals["__name__"].partition(".")[0])
 
-    threading.setprofile(listen)
     sys.setprofile(listen)
-    items.put(in_thread(int))
+    items.put(0)
     items.get()
     sys.setprofile(None)
     assert "queue" in called and not called & {"fxlab", "torch"}

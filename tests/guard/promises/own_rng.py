@@ -188,12 +188,11 @@ def case_one_seed_and_checkpointing_raise_no_warning_but_a_later_seed_does():
     x, unseeded, seeded = torch.ones(4, requires_grad=True), ThreadPoolExecutor(1), ThreadPoolExecutor(1)
     with guards_warnings() as said:
         torch.manual_seed(0)
-        seeded.submit(torch.manual_seed, 1).result(WAIT)
         for _ in range(2):
             unseeded.submit(checkpoints).result(WAIT)
             checkpoints()
         torch.manual_seed(0)
-        seeded.submit(torch.rand, 1).result(WAIT)
+        seeded.submit(lambda: (torch.manual_seed(1), torch.rand(1))).result(WAIT)
     assert said == []
     with guards_warnings() as said:
         for _ in range(2):
