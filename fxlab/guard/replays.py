@@ -189,7 +189,8 @@ def begin(block: Claim, left: int, restored: Any) -> None:
         else:
             unknown = next(iter(_before_threads), unknown)
         places = [unknown]
-    block.replay = [dataclasses.replace(place, left=left, block=block) for place in places]
+    state = block.stream.generator.get_state()
+    block.replay = [dataclasses.replace(place, left=left, block=block, state=state) for place in places]
 
 
 def for_a_helper(way: object, _: object) -> list[Track] | None:
