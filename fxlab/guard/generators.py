@@ -36,12 +36,18 @@ class _Mine(threading.local):
         self.copies: list[Any] = []  # for the compiles that this thread is in, the innermost last
 
 
-class _Flag:
-    is_so = False
+class _Alone:
+    """What the main thread did before there was another. Noting more would slow a program with one thread."""
+
+    has_saved = False
+    forked: Any = None  # the state that an open fork_rng will restore
+
+    def unfork(self) -> None:
+        self.forked = None
 
 
 _mine = _Mine()
-saved_alone = _Flag()  # whether a state has been saved while there was no other thread
+alone = _Alone()
 libraries: list[Any] = []  # one, once the kernels are registered
 started_by_compiles: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # Inductor's pool, for one
 _registering = TimedLock("another thread's registering of kernels", seconds=5)
@@ -82,12 +88,12 @@ def private_copy() -> Iterator[None]:
     """In this block the thread draws from a copy of its generator, if the kernels have been registered."""
     copies, copy = _mine.copies, current().clone_state()
     copies.append(copy)
-    had_saved = saved_alone.is_so
+    had_saved = alone.has_saved
     try:
         yield
     finally:
         copies.remove(copy)
-        saved_alone.is_so = had_saved  # a compile's own save is no reason to register the kernels later
+        alone.has_saved = had_saved  # a compile's own save is no reason to register the kernels later
 
 
 @contextlib.contextmanager

@@ -40,10 +40,10 @@ def apply(edits: Edits) -> None:
         "_guard_save": _save,
         "_guard_writing": _writing,
         "_guard_fork": _fork,
-        "_guard_saved_alone": generators.saved_alone,
+        "_guard_alone": generators.alone,
     }
     saving = (
-        f"if {BESIDE_THREADS} and _guard_wake(): return _guard_save()\n_guard_saved_alone.is_so = True\n..."
+        f"if {BESIDE_THREADS} and _guard_wake(): return _guard_save()\n_guard_alone.has_saved = True\n..."
     )
     rewrite(edits, torch.random, "get_rng_state", {BODY: saving}, **hooks)
     restoring = f"if {BESIDE_THREADS}:\n with _guard_writing(new_state): ...\nelse: ..."
@@ -51,12 +51,15 @@ def apply(edits: Edits) -> None:
     for function in ("_manual_seed_impl", "seed"):
         rewrite(edits, torch.random, function, {BODY: "with _guard_writing(None): ..."})
     forking = {
-        "torch.get_rng_state(": f"{BESIDE_THREADS} and _guard_fork() or ...",
-        "torch.set_rng_state(": "cpu_rng_state() if callable(cpu_rng_state) else ...",
+        "cpu_rng_state = torch.get_rng_state()": (
+            f"_guard_end = {BESIDE_THREADS} and _guard_fork()\n"
+            "if not _guard_end: ...; _guard_alone.forked = cpu_rng_state"
+        ),
+        "torch.set_rng_state(": "_guard_end() if _guard_end else (_guard_alone.unfork(), ...)",
     }
     rewrite(edits, torch.random, "fork_rng", forking)
-    starting = {BODY: "if _guard_saved_alone.is_so and not _guard_in_dynamo(): _guard_first_thread()\n..."}
-    hooks = {"_guard_saved_alone": generators.saved_alone, "_guard_first_thread": _first_thread_starts}
+    starting = {BODY: "if _guard_alone.has_saved and not _guard_in_dynamo(): _guard_first_thread()\n..."}
+    hooks = {"_guard_alone": generators.alone, "_guard_first_thread": _first_thread_starts}
     rewrite(edits, threading, "Thread.start", starting, **hooks)
     edits.set(generators, "when_registered", _listen)
     if generators.libraries:
@@ -75,10 +78,15 @@ def _claim_for_a_helper(way: object, work: object) -> Claim | None:
 def _first_thread_starts() -> None:
     """A state was saved while there was one thread, and a recompute may yet restore it."""
     if not generators.is_compiling():
-        generators.saved_alone.is_so = False
+        generators.alone.has_saved = False
         generators.register_kernels()
         with held() as claim, generators.no_modes():
             replays.mark_earlier_saves(claim)
+            if in_backward() and (forked := generators.alone.forked) is not None:  # in a recompute
+                block = streams.begin_block(claim)
+                replays.begin(block, fingerprint(block.before.get_state()), None)
+                block.before.set_state(forked)
+                block.closed_by = fingerprint(forked)
 
 
 def _caught_up(claim: Claim) -> Any:
