@@ -1,7 +1,7 @@
 """Ordinary threaded jobs for `fxlab check`. Most have no gate, so the check has to supply the overlap."""
 
 HEAD = """
-import asyncio, logging, queue, random, threading, time, torch
+import asyncio, contextlib, logging, queue, random, threading, time, torch
 from concurrent.futures import ThreadPoolExecutor
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -166,8 +166,19 @@ for n in (2, 3):
     together(*[lambda: plain(torch.ones(n))] * 3)
 """,
     ),
+    "serving a model that is being exported": (
+        "needs-guard",
+        "export-call",
+        """
+net, x = nn.Linear(2, 2), torch.ones(2)
+def serve():
+    with contextlib.suppress(Exception):
+        net(x)
+beside(serve, lambda: torch.export.export(net, (x,)))
+""",
+    ),
     "reentrant dropout": (
-        "still-at-risk",
+        "needs-guard",
         "checkpoint-mismatch",
         """
 x = torch.ones(64, requires_grad=True)

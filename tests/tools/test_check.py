@@ -54,10 +54,18 @@ def test_the_page_is_written_even_if_nobody_reads_the_verdict(script, tmp_path):
     assert "no-overlap" in (tmp_path / "check.html").read_text()
 
 
-def test_dropout_trainers_are_still_at_risk():
+def test_dropout_trainers_need_the_guard_and_no_option():
     result = checked(EXAMPLES / "dropout_trainers.py")
-    assert (result.verdict, kinds(result, "guarded")) == ("still-at-risk", {"checkpoint-mismatch"})
+    assert (result.verdict, kinds(result, "plain")) == ("needs-guard", {"checkpoint-mismatch"})
     assert "dropout_trainers.py:15: checkpoint(" in result.findings[-1]["line"]
+    assert [step.rpartition("; ")[2] for step in result.advice] == ["fxlab.guard.install()`"]
+
+
+def test_a_value_that_changes_during_a_compile_is_named_with_the_compiling_thread():
+    result = checked(SCRIPTS / "requests_switch_to_eval.py")
+    (found,) = result.findings
+    assert (result.verdict, found["kind"], found["thread"]) == ("needs-guard", "stale-graph", "MainThread")
+    assert ".training" in found["what"]
 
 
 @pytest.mark.parametrize("name", CORRECT)
@@ -71,7 +79,8 @@ def test_a_correct_job_raises_no_alarm(script, name):
 def test_a_job_that_exits_0_is_found_out(script, name):
     verdict, kind, text = AT_RISK[name]
     result = checked(script(HEAD + text))
-    assert (result.verdict, kinds(result, "plain")) == (verdict, {kind}), result.findings
+    found = kinds(result, "plain") - ({"race-error"} if kind == "export-call" else set())
+    assert (result.verdict, found) == (verdict, {kind}), result.findings
 
 
 # One checkpoint with dropout, and one other thread, which stops drawing when the forward pass begins.
@@ -98,7 +107,7 @@ checkpoint(block, torch.ones(64, requires_grad=True), use_reentrant=True).sum().
 )
 def test_a_single_wrong_checkpoint_is_found(script, in_the_recompute):
     job = script(HEAD + ONE_CHECKPOINT.format(in_the_recompute=in_the_recompute))
-    assert kinds(checked(job, guarded_only=True), "guarded") == {"checkpoint-mismatch"}
+    assert kinds(checked(job, as_is=True), "as-is") == {"checkpoint-mismatch"}
 
 
 @pytest.mark.parametrize("name", OPEN)
@@ -150,13 +159,10 @@ def test_bad_requests_are_refused_before_the_job_runs(script, tmp_path):
         open_record(ROOT / "data" / "results" / "versions.json")
 
 
-def test_trials_that_reseed_each_other_are_at_risk_until_they_have_own_rng():
-    result = checked(SCRIPTS / "seeded_trials.py", guarded_only=True)
-    assert (result.verdict, kinds(result, "guarded")) == ("still-at-risk", {"seed-clash"})
-    assert "seeded_trials.py:15: torch.manual_seed(0)" in result.findings[0]["line"]
-    assert "`import fxlab.guard; fxlab.guard.install(own_rng=True)`" in result.advice[0]
-    done = fxlab("check", "--guarded-only", "--own-rng", SCRIPTS / "seeded_trials.py")
-    assert (done.returncode, "run 2" in done.stderr) == (0, False), done.stdout
+def test_trials_that_reseed_each_other_need_the_guard():
+    result = checked(SCRIPTS / "seeded_trials.py")
+    assert (result.verdict, "seed-clash" in kinds(result, "plain")) == ("needs-guard", True), result.findings
+    assert "seeded_trials.py:12: torch.manual_seed(0)" in result.findings[0]["line"]
 
 
 @pytest.mark.parametrize(("where", "found"), [("before", set()), ("inside", {"seed-clash"})])

@@ -18,7 +18,6 @@ from fxlab.tools.check.text import for_terminal
 from fxlab.tools.watch.call_sites import FrameSummary, users_line
 
 SCRIPTS = ROOT / "tests" / "tools" / "scripts"
-OWN_RNG = "`import fxlab.guard; fxlab.guard.install(own_rng=True)`"
 
 
 def found_in(result):
@@ -26,19 +25,21 @@ def found_in(result):
 
 
 @pytest.mark.parametrize(
-    ("name", "own_rng", "found", "advice"),
+    ("name", "verdict", "found", "advice"),
     [
-        ("compiled_checkpoint_dropout", False, {("checkpoint-mismatch", "cpu")}, OWN_RNG),
-        ("same_seed_then_barrier", False, {("seed-clash", "cpu")}, OWN_RNG),
-        ("seeds_numpy_too", True, {("seed-clash", "numpy")}, "numpy.random.default_rng"),
-        ("precision_blocks_overlap", False, {("setting-left", None)}, "Set that setting once"),
-        ("spectral_norm_beside_idle_thread", False, set(), "covers only"),
+        ("compiled_checkpoint_dropout", "needs-guard", {("checkpoint-mismatch", "cpu")}, "install()`"),
+        ("same_seed_then_barrier", "needs-guard", {("seed-clash", "cpu")}, "install()`"),
+        ("seeds_numpy_too", "still-at-risk", {("seed-clash", "numpy")}, "numpy.random.default_rng"),
+        ("precision_blocks_overlap", "still-at-risk", {("setting-left", None)}, "Set that setting once"),
+        ("spectral_norm_beside_idle_thread", "nothing-found", set(), "covers only"),
     ],
 )
-def test_a_job_from_the_field(name, own_rng, found, advice):
-    (result,) = check([str(SCRIPTS / f"{name}.py")], guarded_only=True, own_rng=own_rng)
-    assert (result.verdict, found_in(result)) == ("still-at-risk" if found else "nothing-found", found)
-    assert advice in result.advice[0] and ("own_rng" in str(result.advice)) == (advice == OWN_RNG)
+def test_a_job_from_the_field(name, verdict, found, advice):
+    (result,) = check([str(SCRIPTS / f"{name}.py")], guarded_only=verdict != "needs-guard")
+    assert result.verdict == verdict, result.findings
+    # The plain run may also meet the races of a compile.
+    assert found <= found_in(result) if verdict == "needs-guard" else found == found_in(result)
+    assert advice in result.advice[0] and "own_rng" not in str(result.advice)
 
 
 @pytest.mark.parametrize(
@@ -167,12 +168,48 @@ def test_a_job_that_cannot_run_twice_is_not_blamed_on_threads(tmp_path):
 
 def test_following_the_advice_passes_the_gate_and_says_that_the_clash_is_gone(script):
     job = "import torch\n{}\n" + re.sub("fast = .*", "", HEAD)
-    job += "beside(lambda: torch.rand(1), lambda: torch.manual_seed(0))"
+    job += "together(*[lambda: (torch.manual_seed(0), torch.rand(1))] * 2)"
     (before,) = check([str(script(job.format("")))], as_is=True)
     (line,) = re.findall(r"`(import .*?)`", " ".join(before.advice))
     (after,) = check([str(script(job.format(line)))], as_is=True)
     assert (before.verdict, after.verdict) == ("at-risk", "nothing-found")
     assert "No seed or restore" in after.detail and "new input" not in str(after.advice)
+
+
+def test_a_seed_that_the_guard_cannot_settle_is_found_and_fork_rng_settles_it(script):
+    job = (
+        f"import fxlab.guard; fxlab.guard.install()\n{re.sub('fast = .*', '', HEAD)}"
+        + """
+def request():
+    with {}():
+        torch.manual_seed(0), torch.rand(1)
+beside(lambda: torch.rand(1), request)
+"""
+    )
+    job = "import torch\n" + job
+    (before,) = check([str(script(job.replace("{}", "contextlib.nullcontext")))], as_is=True)
+    assert found_in(before) == {("seed-clash", "cpu")} and "fork_rng" in str(before.advice)
+    (after,) = check([str(script(job.replace("{}", "torch.random.fork_rng")))], as_is=True)
+    assert after.verdict == "nothing-found", after.findings
+
+
+# CPU generators stand in for two GPUs. The other thread draws from the second, or from the replayed one.
+ON_STAND_IN_GPUS = """
+import types
+class Gpu(torch.Generator):
+    graphsafe_get_state = graphsafe_set_state = lambda *_: None
+gpus = torch.cuda.default_generators = Gpu(), Gpu()
+torch.cuda.is_initialized, torch.cuda.current_device = lambda: True, lambda: 0
+replay = torch._prims.rng_prims.graphsafe_run_with_rng_state.py_kernels[torch._C.DispatchKey.CUDA]
+state = types.SimpleNamespace(device=torch.device("cuda:0"))
+beside(lambda: torch.rand(1, generator=gpus[1]), lambda: torch.cuda.manual_seed_all(0))
+beside(lambda: torch.rand(1, generator=gpus[0]), lambda: replay(int, rng_state=state))
+"""
+
+
+def test_a_seed_reaches_every_gpu_and_a_compiled_checkpoint_swaps_a_state_in(script):
+    (result,) = check([str(script(HEAD + ON_STAND_IN_GPUS))], as_is=True)
+    assert found_in(result) == {("seed-clash", "cuda"), ("checkpoint-mismatch", "cuda")}, result.detail
 
 
 def test_a_launch_script_that_loses_the_guard_is_named_first(script, tmp_path):

@@ -202,8 +202,7 @@ def _wait(job: Job, path: Path, seconds: float | None, tell: Callable[[str], Non
         if time.monotonic() > end:
             return "time"
         if elapsed % PROGRESS_SECONDS == 0:
-            spans = sum(load(each)[0].spans for each in path.parent.glob(f"{path.stem}*.json"))
-            tell(f"it has gone on for {elapsed} s, with {spans} compiles and traces so far")
+            tell(f"it has gone on for {elapsed} s")
         cpu.append(usage.cpu_seconds(int(job.read("pid") or -1)))
         if not seconds and len(cpu) == IDLE_SECONDS and max(cpu) - min(cpu) < IDLE_CPU_SECONDS:
             os.killpg(int(job.read("pid")), signal.SIGURG)  # a watched process answers with its stacks

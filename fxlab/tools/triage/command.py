@@ -5,7 +5,6 @@ import shlex
 import sys
 from typing import Literal
 
-from ...errors import require_choice
 from ...results import Results
 from ...results.showing import say
 from .reader import triage
@@ -14,7 +13,6 @@ from .result import printable
 
 def run(logs: list[str], output: Literal["text", "json", "csv"] = "text") -> int:
     """Print the findings, and problems to standard error. Return 2 if any log could not be read, else 0."""
-    require_choice("output", output, ("text", "json", "csv"))
     result = triage(*logs)
     if output == "json":
         command = shlex.join(["fxlab", "triage", *logs, "--json"])

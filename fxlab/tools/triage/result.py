@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from ...results import spreadsheet_safe
-from ...results.showing import with_code
+from ...results.showing import without_math
 from .judge import Finding
 
 _CAVEAT = "Silent races leave no traceback, so a log cannot rule one out."
@@ -19,7 +19,6 @@ _NO_TRACEBACK = (
     "which prints one on a segfault."
 )
 _MOST_NAMED = 8
-_CELL = "text-align:left;vertical-align:top;overflow-wrap:anywhere"
 
 
 @dataclass(repr=False)
@@ -71,20 +70,7 @@ class Triage:
         return "\n".join([self.report(), *(f"problem: {printable(problem)}" for problem in self.problems)])
 
     def _repr_html_(self) -> str:
-        parts = []
-        for group in self._groups():
-            rows = ""
-            for label, values in _details(group):
-                as_html = with_code if label in ("why", "next") else html.escape  # the rest is the log's text
-                text = "<br>".join(as_html(printable(value)) for value in values)
-                rows += f'<tr><th style="{_CELL};white-space:nowrap">{label}</th>'
-                rows += f'<td style="{_CELL}">{text}</td></tr>'
-            place = _escaped(f"{group[0].file}:{group[0].line}")
-            parts.append(f"<p><b>{_headline(group)}</b> <code>{place}</code></p><table>{rows}</table>")
-        parts += [f"<p>{_escaped(line)}</p>" for line in self._summary()]
-        parts += [f"<p><b>Problem:</b> {_escaped(problem)}</p>" for problem in self.problems]
-        # The classes keep MathJax from reading a log's dollar signs as formulas.
-        return f'<div class="fxlab-triage tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+        return without_math(f'<pre style="white-space:pre-wrap">{html.escape(repr(self))}</pre>')
 
     def _groups(self) -> list[list[Finding]]:
         groups: dict[tuple[str, ...], list[Finding]] = {}
@@ -113,10 +99,6 @@ class Triage:
 def printable(text: str) -> str:
     """Spell out control and direction characters, which a terminal would obey."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def _escaped(text: str) -> str:
-    return html.escape(printable(text))
 
 
 def _headline(group: list[Finding]) -> str:

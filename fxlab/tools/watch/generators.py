@@ -2,6 +2,7 @@
 
 Seeding, fork_rng, checkpointing and compiles all end in a write to a generator's state. A thread that has
 just saved or written that state is paused. Any change meanwhile, or a second write, is another thread's.
+Where the guard keeps two threads apart, the paused one sees no change.
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ from ...results.stacks import cpu_seconds
 from . import patching
 from .call_sites import own_line
 from .compile_holds import POLL_SECONDS, Holds
+from .installed_guard import is_patched
 from .spans import Span
 from .threads import about_other, other_threads
 from .watcher import Watcher
@@ -39,17 +41,20 @@ PAUSES = {"seeded": (3, 9), "saved": (1, 4), "restored": (1, 4)}
 # After only a draw or two, other threads may draw just as much during a checkpoint's recompute, which then
 # comes out right by chance. So the pause after a save lets this many states go by.
 STATES_TO_SEE = 20
-NAMES = {"cpu": "torch's", "cuda": "CUDA's", "python": "Python's", "numpy": "NumPy's"}
-CALLS = (
-    ("cpu", "saved", "torch.random", "get_rng_state"),
-    ("cpu", "seeded", "torch.random", "_manual_seed_impl"),
-    ("cpu", "seeded", "torch.random", "seed"),
-    ("cpu", "restored", "torch.random", "set_rng_state"),
-    ("cuda", "saved", "torch.cuda.random", "get_rng_state"),
-    ("cuda", "seeded", "torch.cuda.random", "manual_seed"),
-    ("cuda", "seeded", "torch.cuda.random", "manual_seed_all"),
-    ("cuda", "restored", "torch.cuda.random", "set_rng_state"),
+NAMES = {"cpu": "torch's", "cuda": "CUDA's", "gpus": "every GPU's", "python": "Python's", "numpy": "NumPy's"}
+CPU_CALLS = {
+    "get_rng_state": "saved",
+    "_manual_seed_impl": "seeded",
+    "seed": "seeded",
+    "set_rng_state": "restored",
+}
+CUDA_CALLS = (
+    ("cuda", "saved", "get_rng_state"),
+    ("cuda", "seeded", "manual_seed"),
+    ("gpus", "seeded", "manual_seed_all"),
+    ("cuda", "restored", "set_rng_state"),
 )
+NUMPY_CALLS = {"get_state": "saved", "seed": "seeded", "set_state": "restored"}
 WRAPPERS = ("contextlib.", "torch._compile.", "torch._dynamo.eval_frame.")  # dynamo wraps torch.manual_seed
 GO_BETWEENS = (f"{__package__}.", "torch.random.", "torch.cuda.random.", "random.", *WRAPPERS)
 COMPILERS = ("torch._dynamo", "torch._inductor", "torch._functorch")
@@ -72,12 +77,17 @@ def _as_bytes(state: Any) -> bytes:
     return ctypes.string_at(state.data_ptr(), state.numel())
 
 
-def _shared_state(name: str) -> object:
+def _state_seen(name: str) -> object:
+    """The state of the generator `name`, as this thread would find it."""
     if name == "python":
         return super(random.Random, random._inst).getstate()
     if name == "numpy":
         return pickle.dumps(sys.modules["numpy.random"].mtrand._rand.get_state(legacy=False))
-    return state_of(torch.default_generator if name == "cpu" else in_use(name))
+    if name == "gpus":
+        return tuple(map(state_of, torch.cuda.default_generators)) or None
+    # The guard may move this thread to a copy at any moment, and then change the generator that it left.
+    state = state_of(generator := in_use(name))
+    return state if in_use(name) is generator else _state_seen(name)
 
 
 def _caller() -> str:
@@ -127,9 +137,25 @@ class Generators:
                 patching.insert(module, "set_rng_state", restoring, _watch_restoring=self._unforced_restore)
 
     def _listen(self) -> None:
-        for name, verb, module, function in CALLS:
+        def call(name: str, verb: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            self.heard(name, verb)
+            if (name, verb) == ("cpu", "seeded") and is_patched("shared_generator"):
+                self.heard("cuda", verb)  # the guard writes a worker's seed straight into its GPU
+            return result
+
+        def wrap_calls(name: str, verbs: dict[str, str], module: Any) -> None:
+            for function in verbs.keys() & vars(module):
+                patching.wrap(module, function, functools.partial(call, name, verbs[function]))
+
+        # These are wrapped, so that a pause is outside the lock which a guard puts into them later.
+        patching.hidden(call)
+        wrap_calls("cpu", CPU_CALLS, torch)
+        wrap_calls("cpu", CPU_CALLS, torch.random)
+        once_imported(Edits(), "numpy.random", functools.partial(wrap_calls, "numpy", NUMPY_CALLS))
+        for name, verb, function in CUDA_CALLS:
             after = {BODY: f"try: ...\nfinally: _watch_heard({name!r}, {verb!r})"}
-            patching.insert(module, function, after, _watch_heard=self.heard)
+            patching.insert("torch.cuda.random", function, after, _watch_heard=self.heard)
         # Dynamo's C++ saves Python's generator too, on behalf of a frame whose code has no such call.
         saved = "if self is _inst and _watch_asks('getstate'): _watch_heard('python', 'saved')"
         saving = {BODY: f"try: ...\nfinally:\n {saved}"}
@@ -144,18 +170,6 @@ class Generators:
             returning = {BODY: "try: ...\nfinally: _watch_mine.dynamo_is_returning = True"}
             callback = "torch._dynamo.convert_frame", "CatchErrorsWrapper.__call__"
             patching.insert(*callback, returning, _watch_mine=self.mine)
-
-        def call(verb: str, original: Any, *args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            self.heard("numpy", verb)
-            return result
-
-        def listen_to_numpy(module: Any) -> None:
-            for function, verb in (("get_state", "saved"), ("seed", "seeded"), ("set_state", "restored")):
-                patching.wrap(module, function, functools.partial(call, verb))
-
-        patching.hidden(call)
-        once_imported(Edits(), "numpy.random", listen_to_numpy)
 
         def replay(kernel: Any, operator: Any, *args: Any, **kwargs: Any) -> Any:
             """A compiled checkpoint on a GPU swaps a state in for one operator. No GPU has run this."""
@@ -180,12 +194,14 @@ class Generators:
         if by_dynamo and verb == "restored" and not is_private and name in self.mine.in_compile:
             what = f"compiled, which rewound another thread's draws from {NAMES[name]} generator"
             self.watcher.report("draws-rewound", what, **self.mine.in_compile.pop(name))
-        by_the_guard = caller.endswith(".random_state")
+        by_the_guard = caller.endswith((".random_state", ".python_random"))
         if by_dynamo or by_the_guard or caller.startswith(COMPILERS) or self.watcher.spans.mine():
             return
         self.watcher.counts.update(generator_writes=verb != "saved" and bool(other_threads()))
-        if is_private or _shared_state(name) is None:
+        if is_private or _state_seen(name) is None:
             return
+        if name == "cpu" and torch._C._current_graph_task_id() != -1 and is_patched("shared_generator"):
+            return  # in a backward pass, where the guard replays or raises
         if caller == "torch.utils.checkpoint":
             # It restores the state whether or not its block draws, so checkpoints.py judges the harm.
             if verb == "saved":
@@ -196,17 +212,19 @@ class Generators:
             kind = "seed-clash" if verb == "seeded" else "draws-rewound"
             kind = "checkpoint-mismatch" if caller == "torch._prims.rng_prims" else kind
             what = f"{verb} {NAMES[name]} random generator while another thread was using it"
-            self.watcher.report(kind, what, generator=name, **other)
+            self.watcher.report(kind, what, generator=name.replace("gpus", "cuda"), **other)
 
     def _pause(self, name: str, verb: str) -> dict[str, Any]:
         """Sleep, and return the other thread that used the generator meanwhile, if one did."""
         who_ran, visitors = _note_who_runs(), list[threading.Thread]()
-        states = {_shared_state(name)}
+        states = {_state_seen(name)}
         if (name, verb) == ("cpu", "seeded"):  # another thread may have drawn already
-            states.add(state_of(torch.Generator().manual_seed(torch.default_generator.initial_seed())))
+            states.add(state_of(torch.Generator().manual_seed(torch.initial_seed())))
         if len(states) > 1:
             return {"other": None}
         generator = in_use(name) if name == "cuda" else name
+        if name == "cpu" and is_patched("shared_generator"):
+            generator = object()  # another worker's write does no harm, unless this thread's state shows it
         if (theirs := self._visitors.setdefault(generator, visitors)) is not visitors:
             if verb != "saved":
                 theirs.append(threading.current_thread())
@@ -219,7 +237,7 @@ class Generators:
                 if not other_threads(working=True):
                     break
                 time.sleep(POLL_SECONDS)
-                states.add(_shared_state(name))
+                states.add(_state_seen(name))
             self._paused_for[place] += time.monotonic() - start
         finally:
             del self._visitors[generator]
@@ -231,9 +249,9 @@ class Generators:
         """A compile has saved the generators, and is about to be paused."""
         names = ("cpu", "cuda", "python") if span.what.startswith("compile") else ()
         who_ran = _note_who_runs()
-        before = {name: _shared_state(name) for name in names}
+        before = {name: _state_seen(name) for name in names}
         wait()
-        used = [name for name in names if _shared_state(name) != before[name]]
+        used = [name for name in names if _state_seen(name) != before[name]]
         span.beside.update(used)
         self.mine.in_compile = dict.fromkeys(used, who_ran())
 
@@ -242,7 +260,7 @@ class Generators:
         is_shared = name == "cuda" or in_use(name) is torch.default_generator
         if _caller().endswith("convert_frame") and is_shared and other_threads():
             with no_modes():
-                is_rewind = _as_bytes(state) != _shared_state(name)
+                is_rewind = _as_bytes(state) != _state_seen(name)
             if is_rewind:
                 what = f"compiled, which rewound {name} draws: another thread's, unless the compile made them"
                 self.watcher.report("draws-rewound", what)

@@ -6,6 +6,10 @@ from typing import Any
 OPTIONS = ("own_rng", "release_gil")
 
 
+def is_patched(patch: str) -> bool:
+    return patch in installed_guard().get("patches", ())
+
+
 def installed_guard() -> dict[str, Any]:
     """Return its package, its patches and its options; or nothing, if no guard is installed."""
     for name in [

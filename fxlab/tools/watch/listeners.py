@@ -17,8 +17,8 @@ from torch._guards import active_fake_mode
 from torch._subclasses import FakeTensor
 from torch.fx import Tracer
 
-from ...guard import device_guard
-from ...guard.edits import Edits, NotNeeded
+from ...guard import device_guard, traced_values
+from ...guard.edits import CannotApply, Edits, NotNeeded
 from ...guard.rewriting import BODY
 from ...results.environment import describe
 from ...results.outcomes import summary
@@ -28,7 +28,7 @@ from .call_sites import own_line, task
 from .compile_holds import Holds
 from .config import Config
 from .generators import Generators
-from .installed_guard import installed_guard
+from .installed_guard import is_patched
 from .threads import name_of
 from .watcher import Watcher
 
@@ -51,6 +51,7 @@ def attach(watcher: Watcher, holding: bool) -> None:
     _listen_for_spans(watcher)
     _listen_for_errors(watcher)
     _listen_for_eager(watcher)
+    _listen_for_stale_graphs(watcher)
     body = "_watch_turn('calls a compiled function')\n" * holding + HEAR_ERRORS
     patching.insert(
         *COMPILE_WRAPPER, {BODY: body}, _watch_passing=watcher.passing, _watch_turn=holds and holds.take_turn
@@ -155,6 +156,19 @@ def _listen_for_eager(watcher: Watcher) -> None:
     type(torch._dynamo.config).error_on_nested_fx_trace = property(read_before_raising)
 
 
+def _listen_for_stale_graphs(watcher: Watcher) -> None:
+    def changed(name: str) -> None:
+        # With no other thread the change is the compile's own doing. With the patch, dynamo traces again.
+        if watcher.counts["threads"] and not is_patched("stale_graphs"):
+            what = f"compiled a graph from {name}, which changed before the compile had ended"
+            watcher.report("stale-graph", what)
+
+    try:
+        traced_values.listen(Edits(), changed)
+    except (CannotApply, OSError):
+        watcher.unattached.append("the values that dynamo traces")
+
+
 def _listen_for_tasks() -> None:
     def submit(original: Any, item: Any, *args: Any) -> None:
         original(item, *args)
@@ -207,8 +221,7 @@ def _get_past_device_guard(watcher: Watcher) -> None:
 
     def registering(original: Any) -> None:
         first[:] = first or [threading.current_thread()]
-        is_patched = "device_guard" in installed_guard().get("patches", ())
-        if not (first[0].is_alive() or first[0] is threading.main_thread() or is_patched):
+        if not (first[0].is_alive() or first[0] is threading.main_thread() or is_patched("device_guard")):
             what = "compiled after the first thread to compile had exited"
             watcher.report("device-guard", what, other=name_of(first[0]), hazards=["device-guard"])
         original()

@@ -1,13 +1,10 @@
-"""A search in which each trial seeds torch and trains, three at a time. It has the guard already."""
+"""A search in which each trial seeds torch and trains, three at a time."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import nn
 
-import fxlab.guard
-
-fxlab.guard.install()
 data = torch.linspace(-1, 1, 512).view(64, 8)
 
 
@@ -15,7 +12,7 @@ def trial(rate):
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(8, 32), nn.Dropout(0.2), nn.Linear(32, 1))
     run, optimizer = torch.compile(net, backend="aot_eager"), torch.optim.SGD(net.parameters(), rate)
-    for _ in range(100):
+    for _ in range(20):
         optimizer.zero_grad()
         loss = (run(data) - data[:, :1]).square().mean()
         loss.backward()
