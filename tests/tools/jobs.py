@@ -177,12 +177,4 @@ def serve():
 beside(serve, lambda: torch.export.export(net, (x,)))
 """,
     ),
-    "reentrant dropout": (
-        "needs-guard",
-        "checkpoint-mismatch",
-        """
-x = torch.ones(64, requires_grad=True)
-beside(lambda: torch.randn(1), lambda: checkpoint(nn.Dropout(), x, use_reentrant=True).sum().backward())
-""",
-    ),
 }

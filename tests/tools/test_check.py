@@ -159,12 +159,6 @@ def test_bad_requests_are_refused_before_the_job_runs(script, tmp_path):
         open_record(ROOT / "data" / "results" / "versions.json")
 
 
-def test_trials_that_reseed_each_other_need_the_guard():
-    result = checked(SCRIPTS / "seeded_trials.py")
-    assert (result.verdict, "seed-clash" in kinds(result, "plain")) == ("needs-guard", True), result.findings
-    assert "seeded_trials.py:12: torch.manual_seed(0)" in result.findings[0]["line"]
-
-
 @pytest.mark.parametrize(("where", "found"), [("before", set()), ("inside", {"seed-clash"})])
 def test_a_seed_clash_needs_no_compile_and_one_seed_is_none(script, where, found):
     seeds = {"before": "torch.manual_seed(0); seed = int", "inside": "seed = lambda: torch.manual_seed(0)"}
@@ -190,8 +184,8 @@ together(other, seed)
 @pytest.mark.parametrize(("draw", "found"), [("torch.rand(1)", {"seed-clash"}), ("None", set())])
 def test_a_draw_in_the_instant_after_the_seed_is_seen(script, draw, found):
     job = DRAWS_AS_THE_SEED_IS_SET.format(draw=draw)
-    result = checked(script(HEAD + job), guarded_only=True)
-    assert (kinds(result, "guarded"), result.verdict == "still-at-risk") == (found, bool(found))
+    result = checked(script(HEAD + job), as_is=True)
+    assert (kinds(result, "as-is"), result.verdict == "at-risk") == (found, bool(found))
 
 
 def test_a_thread_that_is_told_that_it_compiles(each_torch):
@@ -211,9 +205,9 @@ def test_errors_that_a_pool_swallows_are_shown_with_their_line():
 
 
 def test_a_pools_task_is_named_by_the_line_that_submitted_it():
-    result = checked(SCRIPTS / "stock_module_in_pool.py")
+    result = checked(SCRIPTS / "stock_module_in_pool.py", as_is=True)
     lines = [result.findings[0][key].rpartition(".py:")[2][:2] for key in ("line", "culprit_line")]
-    assert (result.verdict, lines) == ("needs-guard", ["14", "11"])
+    assert (result.verdict, lines) == ("at-risk", ["14", "11"])
 
 
 @pytest.mark.parametrize("name", ["sh", "torchrun", "pytest"])
@@ -229,8 +223,8 @@ def test_a_command_is_checked_by_its_own_name(script, tmp_path, monkeypatch, nam
         "--local-addr=127.0.0.1",
     ]
     command = {"sh": ["run.sh"], "torchrun": ["torchrun", *one_machine, "job.py"], "pytest": ["pytest", "-q"]}
-    result = check(command[name], folder=tmp_path)[0]
-    assert (result.verdict, kinds(result, "plain")) == ("needs-guard", {"draws-rewound"}), result.detail
+    result = check(command[name], folder=tmp_path, as_is=True)[0]
+    assert (result.verdict, kinds(result, "as-is")) == ("at-risk", {"draws-rewound"}), result.detail
 
 
 def test_check_works_on_each_release(each_torch, script):

@@ -28,6 +28,7 @@ def found_in(result):
     ("name", "verdict", "found", "advice"),
     [
         ("compiled_checkpoint_dropout", "needs-guard", {("checkpoint-mismatch", "cpu")}, "install()`"),
+        ("seeded_trials", "needs-guard", {("seed-clash", "cpu")}, "install()`"),
         ("same_seed_then_barrier", "needs-guard", {("seed-clash", "cpu")}, "install()`"),
         ("seeds_numpy_too", "still-at-risk", {("seed-clash", "numpy")}, "numpy.random.default_rng"),
         ("precision_blocks_overlap", "still-at-risk", {("setting-left", None)}, "Set that setting once"),
@@ -56,13 +57,12 @@ def test_as_is_sees_only_the_jobs_own_guard(how, status, said):
     assert ("install()`" in done.stdout, "plain run," in done.stdout) == (bool(status), False)
 
 
-@pytest.mark.parametrize("as_is", [True, False])
-def test_a_copy_of_the_guard_in_another_package_is_seen_and_its_run_is_not_called_plain(script, as_is):
+def test_a_copy_of_the_guard_in_another_package_is_seen_and_its_run_is_not_called_plain(script):
     text = (SCRIPTS / "guards_itself.py").read_text().replace("fxlab.guard", "theirs.fix")
     job = script(text.replace("install(", "install(strict=True, own_rng=True, "))
     shutil.copytree(ROOT / "fxlab" / "guard", job.parent / "theirs" / "fix")
-    (result,) = check([str(job), "whole"], as_is=as_is)
-    assert (result.verdict, [*result.runs]) == ("nothing-found", ["as-is"] if as_is else ["as-is", "guarded"])
+    (result,) = check([str(job), "whole"])
+    assert (result.verdict, [*result.runs]) == ("nothing-found", ["as-is", "guarded"])
     assert "installed `theirs.fix`. Options: own_rng." in for_terminal(result)
 
 

@@ -64,7 +64,8 @@ def _what(found: dict[str, Any]) -> str:
 
 def _span(what: str) -> str:
     """From "compile forward (model.py:7)", the name goes."""
-    return " ".join([what.partition(" ")[0], *re.findall(r"\(\S+:\d+\)", what)[:1]])
+    place = re.search(r"\(\S+:\d+\)", what)
+    return f"{what.partition(' ')[0]} {place[0] if place else '(name left out)'}"
 
 
 def _run(run: dict[str, Any]) -> dict[str, Any]:
