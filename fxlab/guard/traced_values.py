@@ -7,6 +7,7 @@ import collections
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 from torch import _guards
@@ -32,6 +33,7 @@ class _Trace:
         self.seen: dict[Any, list[snapshots.Snapshot]] = collections.defaultdict(list)
         self.values: dict[Any, object] = {}  # so that an attribute is read from the object that was traced
         self.sources: dict[int, Any] = {}  # of those objects, by id
+        self.unrelated: set[str] = set()  # sources that do not lead to what dynamo traced
 
     def note(self, source: Any, value: object) -> None:
         self.values.setdefault(source, value)
@@ -48,7 +50,8 @@ class _Trace:
         if earlier := self.seen.get(source):
             now = snapshots.take(self.read(source, values))
             same = snapshots.COMPARISONS.get(kind, snapshots.same_contents)
-            if not all(same(snapshot, now) for snapshot in earlier):
+            has_changed = not all(same(snapshot, now) for snapshot in earlier)
+            if has_changed and not any(name in source.name for name in self.unrelated):
                 for listener in listeners:
                     listener(source.name)
 
@@ -62,7 +65,7 @@ def listen(edits: Edits, listener: Callable[[str], None]) -> None:
     hooks = (
         (convert_frame, "_compile", "with _guard_noting_values(code): ...", _noting_values),
         (output_graph, "OutputGraph.__init__", "...\n_guard_begin(self, f_code)", _begin),
-        (builder, "VariableBuilder.__call__", "with _guard_reading(self.source, value): ...", _reading),
+        (builder, "VariableBuilder.__call__", "with _guard_reading(self.source, value, self.tx): ...", _reading),
         (meta_utils, "MetaTensorDescriber.describe_tensor", "with _guard_copying(t): ...", _copying),
         (nn_module, "initialize_lazy_module", "with _guard_initializing(mod): ...", _initializing),
         (_guards, "GuardsSet.add", "_guard_relying(guard)\n...", _relying),
@@ -101,10 +104,15 @@ def _begin(output: Any, code: object) -> None:
 
 
 @contextlib.contextmanager
-def _reading(source: Any, value: object) -> Iterator[None]:
+def _reading(source: Any, value: object, tracer: Any = None) -> Iterator[None]:
     """Dynamo reads a container or a tensor at some moment inside this block, so look before and after."""
     if trace := _current():
         trace.note(source, value)
+        # For the globals of a function that came from a pickle or from exec(), older releases guard those of
+        # the module with the same name. The two differ without any change.
+        own = getattr(tracer, "f_globals", {})
+        if type(value) is ModuleType and value.__name__ == own.get("__name__") and vars(value) is not own:
+            trace.unrelated.add(source.name)
     yield
     if trace:
         trace.note(source, value)

@@ -176,6 +176,14 @@ def case_with_fullgraph_such_a_graph_serves_one_call():
     assert torch.equal(fast(X), X) and torch.equal(fast(X), X) and len(graphs) == 4
 
 
+def case_a_function_whose_globals_are_not_its_modules_is_traced_once():
+    guard.install()
+    unpickled = types.FunctionType((lambda x: x * SCALE).__code__, {**globals(), "SCALE": 7})
+    with busy_company():
+        fast, graphs = compiled_beside(lambda x: unpickled(x))
+        assert torch.equal(fast(X), X * 7) and len(graphs) == 1
+
+
 def case_a_compiles_own_changes_cause_no_second_trace():
     guard.install()
     model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d())
