@@ -30,6 +30,7 @@ _PATCHES = (
     "compiling_flag",
     "node_meta",
     "random_state",
+    "shared_generator",
     "config_layers",
     "duplicate_compiles",
     "global_settings",

@@ -15,6 +15,7 @@ EVERYWHERE = {
     "trace-vs-module": "crash",
     "trace-vs-trace": "crash",
     "rng-rewind": "wrong",
+    "checkpoint-vs-draw": "wrong",
     "duplicate-compile": "uncompiled",
     "triton-autotuner": "crash",
     "accumulated-limit": "uncompiled",

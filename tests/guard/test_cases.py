@@ -30,6 +30,7 @@ FIXED = {
     "anomaly_mode_deadlock": (ALL, "hang"),
     "block_mask_beside_compile": ("2.13 2.16", "KeyError: 'custom'"),
     "checkpoint_picks_other_graph": (ALL, "CheckpointError"),
+    "checkpoint_dropout_gradient": (ALL, "wrong"),
     "config_patch_decorator": ("2.11", "prior should be empty"),
     "cudagraph_step_ended": (ALL, "[True]"),
     "dtype_stuck_after_load": (ALL, "afterwards: torch.bfloat16"),
@@ -41,6 +42,7 @@ FIXED = {
     "overlapping_make_fx": (ALL, "CURRENT_PATCHER is None"),
     "print_beside_export": (ALL, "fake tensor"),
     "rng_rewound_by_compile": (ALL, "loader drew"),
+    "seed_in_each_thread": (ALL, "seeded runs differ in threads"),
     "stream_index_cleared": (ALL, "Index not registered"),
     "triton_autotune_cold": (ALL, "not a mapping"),
 }
@@ -55,7 +57,6 @@ BY_CHANCE = {
 OPEN = {
     "annotate_round_a_pool": ("", "wrong"),
     "buffer_beside_export": (ALL, "OrderedDict mutated during iteration"),
-    "checkpoint_dropout_gradient": (ALL, "wrong"),
     "compile_during_import": (ALL, "hang"),
     "compiled_autograd_switched_off": (ALL, "the backward ran without compiled autograd"),
     "division_error_changes_thread": ("2.13 2.16", "divisions by zero returned"),
@@ -64,7 +65,6 @@ OPEN = {
     "limit_unseen_in_worker": ("2.13 2.16", "FailOnRecompileLimitHit"),
     "reset_beside_calls": (ALL, "SIGSEGV"),
     "sdpa_kernel_left_behind": (ALL, "flash attention is now off"),
-    "seed_in_each_thread": (ALL, "seeded runs differ in threads"),
     "stance_skips_other_guards": (ALL, "got [2.0, 2.0]"),
     "warm_call_waits_for_trace": ("2.11 2.13", "waited for the trace"),
     "warning_filter_lost": (ALL, "the filter is gone"),

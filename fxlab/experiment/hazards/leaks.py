@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from ...results.outcomes import Invalid
 from ..harness.stage import Stage
@@ -55,6 +56,26 @@ def rng_rewind(stage: Stage) -> None:
         stage.require(not repeated, f"the same number was drawn twice, from {' and from '.join(repeated)}")
 
     stage.overlap(recompiling(stage)[1], bystander)
+
+
+def checkpoint_vs_draw(stage: Stage) -> None:
+    def block(x: torch.Tensor) -> torch.Tensor:
+        if not has_paused:
+            has_paused.append(True)
+            stage.park("in a checkpointed block")
+        return torch.nn.functional.dropout(x)
+
+    def holder() -> None:
+        x = torch.ones(256, requires_grad=True)  # on the CPU, whose generator all threads share
+        y = checkpoint(block, x, use_reentrant=False)
+        y.sum().backward()
+        stage.require(x.grad is not None and x.grad.equal(y), "the gradient has another dropout mask")
+
+    def bystander() -> None:
+        stage.note(f"draws {torch.rand(()).item():.4f}")
+
+    has_paused: list[bool] = []
+    stage.overlap(holder, bystander)
 
 
 def is_compiling_leak(stage: Stage) -> None:
