@@ -5,13 +5,14 @@ A change is only reported, to each of the `listeners`, on the thread that compil
 
 import collections
 import contextlib
+import re
 import threading
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 from torch import _guards
-from torch._dynamo import convert_frame, guards, output_graph
+from torch._dynamo import convert_frame, exc, guards, output_graph
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import builder, nn_module
 from torch._subclasses import meta_utils
@@ -19,6 +20,9 @@ from torch._subclasses import meta_utils
 from . import snapshots
 from .edits import Edits
 from .rewriting import BODY, rewrite
+
+# The globals that dynamo adds for one trace, and takes away again if that fails.
+DYNAMOS_OWN = re.compile(r"G\['__(?!import_)")
 
 listeners: list[Callable[[str], None]] = []  # each is told dynamo's name for the value, such as G['SCALE']
 _mine = threading.local()  # `trace`, for this thread's innermost compile
@@ -87,11 +91,14 @@ def _noting_values(code: object) -> Iterator[None]:
     _mine.code, _mine.trace = code, None
     try:
         yield
+    except exc.Unsupported:  # dynamo's verdict on the code, whatever its values
+        raise
     except Exception:
         # The error may be the change's doing, such as a dict that grew while dynamo went through it.
         values: dict[Any, object] = {}
         for source in list(_mine.trace.seen) if _mine.trace else ():
-            _mine.trace.compare(source, values)
+            if not DYNAMOS_OWN.search(source.name):
+                _mine.trace.compare(source, values)
         raise
     finally:
         _mine.code, _mine.trace = outer

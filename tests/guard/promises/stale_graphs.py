@@ -9,7 +9,7 @@ from torch._dynamo.backends.registry import lookup_backend
 
 from fxlab import guard
 
-from .helpers import busy_company, guards_warnings, in_thread, run_thread
+from .helpers import busy_company, guards_warnings, in_thread, raises, run_thread
 
 X = torch.arange(1.0, 5.0)
 SCALE = 2
@@ -182,6 +182,19 @@ def case_a_function_whose_globals_are_not_its_modules_is_traced_once():
     with busy_company():
         fast, graphs = compiled_beside(lambda x: unpickled(x))
         assert torch.equal(fast(X), X * 7) and len(graphs) == 1
+
+
+def case_a_compile_that_fails_by_itself_is_not_tried_again():
+    tries = []
+
+    def broken(graph, inputs):
+        tries.append(graph)
+        raise ValueError("a broken backend")
+
+    guard.install()
+    with busy_company(), raises(Exception, "a broken backend"):
+        torch.compile(lambda x: x * len([*iter(x)]) * SCALE, backend=broken)(X)
+    assert len(tries) == 1
 
 
 def case_a_compiles_own_changes_cause_no_second_trace():
