@@ -82,7 +82,6 @@ VERDICTS = {
         "The flag is at",
         "The check is",
         "Varying lengths",
-        "It ran well",
         "Triton's",
         "force-compile keeps",
         "A cache warmed",
@@ -107,6 +106,7 @@ VERDICTS = {
         "eval_frame caches",
     ],
     "possible, on our guess at the code": ["A warm-up inside", "A lock in the training"],
+    "not shown": ["It ran well"],
     "not reproduced": ["After 6", "It can cost"],
     "needs a GPU": ["CUDA graph trees", "On GPUs it loses", "cu130"],
 }
