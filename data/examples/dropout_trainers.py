@@ -1,4 +1,4 @@
-"""Three trainers share a device, and checkpoint a block with dropout. It exits 0, with wrong gradients."""
+"""Three trainers checkpoint a block with dropout. On plain torch it exits 0, with wrong gradients."""
 
 from concurrent.futures import ThreadPoolExecutor
 

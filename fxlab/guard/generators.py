@@ -205,5 +205,5 @@ def _kernel(operator: Any, position: int) -> Callable[..., Any]:
 def is_called_by(*packages: str) -> bool:
     """Whether the nearest caller outside the guard, and the functions that it hooks, is in these packages."""
     modules = (f"{frame.f_globals.get('__name__')}." for frame, _ in traceback.walk_stack(None))
-    hooked = (f"{__package__}.", "threading.", "concurrent.", "torch.random.", "torch.cuda.random.")
+    hooked = (f"{__package__}.", "threading.", "concurrent.", "torch.random.")
     return next((name for name in modules if not name.startswith(hooked)), "").startswith(packages)

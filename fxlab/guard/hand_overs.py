@@ -104,6 +104,7 @@ def _doing(carrier: object) -> Iterator[None]:
         yield
     finally:
         job.is_running, mine.job = False, outer
+        job.given = job.notes = {}  # or each job would keep alive the one that gave it
 
 
 def _put(items: Any, item: object) -> None:

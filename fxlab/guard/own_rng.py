@@ -36,7 +36,7 @@ class _Own:
         self.numbers: Iterator[int] = itertools.count()  # for the threads that this one starts
         self.starter: Any = None
         self.is_in_charge = False  # whether it has seeded, saved or restored for itself
-        self.since = 0  # the time of that, or of its start
+        self.since = 0  # the time at which it, or else its starter, last did
         self.wrote_at = self.saved_at = 0
 
 
@@ -104,7 +104,7 @@ def _give_seed(thread: threading.Thread, starter: threading.Thread, generator: A
     own = _own(thread)
     own.claim, own.starter = streams.private_claim(torch.Generator().manual_seed(seed)), _own(starter)
     # Its seed follows from its starter's seed, but it cannot go on from a state that was restored.
-    own.since = 0 if own.starter.numbers is _after_a_restore else next(_clock)
+    own.since = 0 if own.starter.numbers is _after_a_restore else own.starter.since
 
 
 def _hear(verb: str) -> None:

@@ -10,7 +10,9 @@ import dataclasses
 import itertools
 import math
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from .hand_overs import mine
 from .streams import Claim, fingerprint, in_backward, my_claim
@@ -42,12 +44,22 @@ class Track:
     since: int = 0  # the time of the mark
     block: Claim | None = None  # the recompute that follows this track, if any
     state: Any = None  # in a recompute: the state that it last left
-    handed_over: tuple[object, ...] = ()  # the ways in which work was handed over from this place
+    handed_over: Any = None  # how often work has been handed over from this place, in each way
+    step: float = 0  # how often it has saved since it left that state; infinite when it comes to draw
+    node: int = 0  # in a mark: autograd's number for the thread's latest node
+    is_save: bool = False  # in a mark: whether it is a save, and not a seed or a restore
     is_used: bool = False
 
 
+class Gap(NamedTuple):
+    resumed: Any  # a copy of the generator as the job found it; None where recording stopped
+    step: float
+    history: History
+    time: int
+
+
 _clock = itertools.count()
-_gaps: collections.OrderedDict[tuple[int, int], tuple[Any, History, int]] = collections.OrderedDict()
+_gaps: collections.OrderedDict[tuple[int, int], Gap] = collections.OrderedDict()
 _marks: collections.deque[Track] = collections.deque(maxlen=REMEMBERED)
 _kept: weakref.WeakKeyDictionary[Any, Track] = weakref.WeakKeyDictionary()  # by the saved tensor's storage
 _before_threads: list[Track] = []  # stands for the states that were saved before the guard listened
@@ -68,8 +80,10 @@ def my_tracks(claim: Claim) -> list[Track]:
 
 def catch_up(tracks: list[Track], generator: Any, to_draw: bool = False) -> None:
     """Before a draw or a save: record the gap that another thread has made, or in a recompute repeat it."""
+    for track in tracks:
+        track.step += math.inf if to_draw else 1
     if tracks[0].block:
-        return _follow(tracks, generator, to_draw)
+        return _follow(tracks, generator)
     found = fingerprint(generator.get_state())
     for track in tracks:
         is_gap = found != track.left
@@ -87,7 +101,7 @@ def moved(tracks: list[Track], generator: Any, is_seed: bool = False) -> None:
     state = generator.get_state()
     left = fingerprint(state)
     for track in tracks:
-        track.left, track.state, track.handed_over = left, state, ()
+        track.left, track.state, track.handed_over, track.step = left, state, None, 0
         if is_seed:
             track.name = hash((track.name, left, 0))
 
@@ -97,10 +111,10 @@ def _jump(track: Track, found: int) -> None:
 
 
 def _record(track: Track, resumed: Any) -> None:
-    _gaps[track.name, track.left] = resumed, track.history, next(_clock)
+    _gaps[track.name, track.left] = Gap(resumed, track.step, track.history, next(_clock))
     if len(_gaps) > REMEMBERED:
-        _, history, time = _gaps.popitem(last=False)[1]
-        history.lost = max(history.lost, time)
+        _, oldest = _gaps.popitem(last=False)
+        oldest.history.lost = max(oldest.history.lost, oldest.time)
 
 
 def _give_up(track: Track) -> None:
@@ -111,16 +125,14 @@ def _give_up(track: Track) -> None:
         track.history.lost = math.inf
 
 
-def _follow(tracks: list[Track], generator: Any, to_draw: bool) -> None:
+def _follow(tracks: list[Track], generator: Any) -> None:
     for track in tracks:
         is_lost = track.history.lost >= track.since
-        while not is_lost and (gap := _gaps.get((track.name, track.left))):
-            is_lost = gap[0] is None
+        while not is_lost and (gap := _gaps.get((track.name, track.left))) and gap.step <= track.step:
+            is_lost = gap.resumed is None
             if not is_lost:
-                track.state = gap[0].get_state()
+                track.state = gap.resumed.get_state()
                 _jump(track, fingerprint(track.state))
-            if not to_draw:  # the forward pass may have had a second gap, after this save
-                break
         if is_lost:
             raise RuntimeError(
                 "fxlab.guard cannot replay this checkpoint's random numbers: since its forward pass there "
@@ -135,7 +147,7 @@ def _follow(tracks: list[Track], generator: Any, to_draw: bool) -> None:
         generator.set_state(tracks[0].state)
 
 
-def mark(claim: Claim, saved: Any = None) -> None:
+def mark(claim: Claim, saved: Any = None) -> Track:
     """Remember this place, where the thread has seeded or restored, or has `saved` the state in a tensor."""
     job, tracks = mine.job, my_tracks(claim)
     if not (tracks and tracks[0].block):
@@ -146,23 +158,24 @@ def mark(claim: Claim, saved: Any = None) -> None:
         tracks[0].history.budget = tracks[0].helpers.budget = GAPS_AFTER_A_SAVE
         if tracks[0].helpers.lost == math.inf:
             tracks[0].helpers = History()
-    tracks[0].handed_over = ()
+    tracks[0].handed_over = None
     since = tracks[0].since if tracks[0].block else next(_clock)
-    _marks.append(place := dataclasses.replace(tracks[0], since=since, block=None, state=None))
+    node = torch.autograd._get_sequence_nr() - 1
+    _marks.append(place := dataclasses.replace(tracks[0], since=since, node=node, block=None, state=None))
     if saved is not None:
-        _kept[saved.untyped_storage()] = place
+        _kept[saved.untyped_storage()], place.is_save = place, True
+    return place
 
 
 def mark_earlier_saves(claim: Claim) -> None:
     """The first other thread is starting, and this one may be between a forward and a backward pass."""
-    mark(claim)
-    _before_threads[:] = [_marks[-1]]
+    _before_threads[:] = [mark(claim)]
 
 
 def supersede(restored: Any) -> None:
     """A saved state has been `restored` outside a backward pass, so a replay is of what follows now."""
     if place := _kept.pop(restored.untyped_storage(), None):
-        place.is_used = True
+        place.left = 0
 
 
 def repeats_a_seed(claim: Claim, left: int) -> bool:
@@ -177,20 +190,27 @@ def begin(block: Claim, left: int, restored: Any) -> None:
     if place and place.left == left:
         places = [place]
     else:  # a copy or a seed, which could stand for any mark that has this state
-        places = [place for place in _marks.copy() if place.left == left]
-        own = [place for place in places if any(place.history is each.history for each in mine.job.tracks)]
-        places = [place for place in own or places if not place.is_used] or (own or places)[-1:]
+        places = _likeliest([place for place in _marks.copy() if place.left == left])
     for place in places:
         place.is_used = True
     if not places:
-        unknown = Track(0, left, History(), History())
-        if restored is not None and _gaps and len(_marks) == REMEMBERED:
-            unknown.history.lost = math.inf
-        else:
-            unknown = next(iter(_before_threads), unknown)
-        places = [unknown]
+        places = [Track(0, left, History(), History())]
+        if restored is not None and _gaps and len(_marks) == REMEMBERED:  # its mark may have been forgotten
+            places[0].history.lost = math.inf
+        elif restored is not None:
+            places = _before_threads or places
     state = block.stream.generator.get_state()
     block.replay = [dataclasses.replace(place, left=left, block=block, state=state) for place in places]
+
+
+def _likeliest(places: list[Track]) -> list[Track]:
+    """Prefer marks from the forward of the running autograd.Function, then this job's, then unused ones."""
+    running = torch._C._current_autograd_node()
+    in_forward = [place for place in places if running and place.node == running._sequence_nr()]
+    places = [place for place in in_forward if place.is_save] or in_forward or places
+    histories = [track.history for track in mine.job.tracks]
+    places = [place for place in places if place.history in histories] or places
+    return [place for place in places if not place.is_used] or places[-1:]
 
 
 def for_a_helper(way: object, _: object) -> list[Track] | None:
@@ -200,8 +220,9 @@ def for_a_helper(way: object, _: object) -> list[Track] | None:
         return None
     given = []
     for track in tracks if tracks[0].block else tracks[:1]:
-        name = hash((track.name, track.left, way, track.handed_over.count(way)))
-        track.handed_over += (way,)
+        track.handed_over = track.handed_over or collections.Counter()
+        track.handed_over[way] += 1
+        name = hash((track.name, track.left, way, track.handed_over[way]))
         # No state has the fingerprint 0, so the helper's first draw is always a gap.
         given.append(Track(name, 0, track.helpers, track.helpers, track.since, track.block))
     return given

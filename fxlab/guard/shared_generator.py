@@ -141,29 +141,32 @@ def _writing(restored: Any) -> Iterator[None]:
             with generators.no_modes():
                 if restored is not None:
                     replays.supersede(restored)
-                _seeded(claim)
+                place = _seeded(claim)
+            if restored is None and torch._C._is_fwd_grad_enabled():
+                place.left = 0  # a backward pass that sets the same seed is not replaying this one
 
 
-def _seeded(claim: Claim) -> None:
+def _seeded(claim: Claim) -> replays.Track:
     replays.moved(replays.my_tracks(claim), claim.stream.generator, is_seed=True)
-    replays.mark(claim)
+    return replays.mark(claim)
 
 
 @contextlib.contextmanager
 def _writing_in_backward(restored: Any) -> Iterator[None]:
     """This begins a recompute, is part of one, or ends a hand-written one."""
     with held() as claim:
-        if not (claim.replay or (claim.is_block and claim.job is mine.job)):
-            # No fork_rng is open, so the block ends when the state that was just saved is put back.
+        is_open = claim.job is mine.job and claim.backward_pass == torch._C._current_graph_task_id()
+        if not is_open:  # there is no fork_rng, so the block ends when the state just saved is put back
+            tracks = replays.my_tracks(claim)
             claim = streams.begin_block(claim)
-            claim.closed_by = mine.job.tracks[0].left if mine.job.tracks else 0
+            claim.closed_by = tracks[0].left if tracks else 0
             torch.autograd.Variable._execution_engine.queue_callback(functools.partial(streams.end, claim))
         yield
         with generators.no_modes():
             left = fingerprint(claim.stream.generator.get_state())
-            if replays.repeats_a_seed(claim, left):
+            if is_open and replays.repeats_a_seed(claim, left):
                 _seeded(claim)
-            elif claim.replay and left == claim.closed_by:
+            elif is_open and left == claim.closed_by:
                 streams.end(claim, undo=True)
-            elif claim.job is mine.job:
+            else:
                 replays.begin(claim, left, restored)

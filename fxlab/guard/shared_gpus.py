@@ -7,6 +7,7 @@ checkpoints of two threads that overlap on one GPU raise, where they would give 
 import _thread
 import dataclasses
 import threading
+import traceback
 import weakref
 from typing import Any
 
@@ -17,6 +18,8 @@ from .edits import Edits
 from .hand_overs import Job, is_main, mine
 from .rewriting import BODY, rewrite
 from .streams import Claim, fingerprint, in_backward
+
+CHECKPOINTERS = {"torch.utils.checkpoint", "torch._prims.rng_prims"}
 
 
 @dataclasses.dataclass
@@ -67,7 +70,8 @@ def _saved(state: Any, gpu: int) -> Any:
         return state
     # A hand-written checkpoint saves in an autograd.Function's forward, where this mode is off.
     in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-    if in_function or in_backward() or generators.is_called_by("torch.utils.checkpoint.", "torch._prims."):
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    if in_function or in_backward() or not CHECKPOINTERS.isdisjoint(callers):
         save = _Save(gpu, threading.get_ident())
         # A backward pass may run on any thread, so only a forward pass shows that a second thread is at work.
         for storage in () if in_backward() else _open.keyrefs():

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._dynamo import compiled_autograd
 
 from .hand_overs import is_main, mine
 
@@ -41,6 +42,7 @@ class Claim:
         self.outer, self.is_block = outer, is_block
         self.job: Any = outer and mine.job
         self.thread = threading.get_ident()
+        self.backward_pass = torch._C._current_graph_task_id()
         self.has_ended = False
         self.made_after = Claim.main_seeds
         self.replay: list[Any] = []  # the tracks that it follows, in a recompute
@@ -64,9 +66,7 @@ def private_claim(generator: Any) -> Claim:
 SHARED = private_claim(torch.default_generator)
 # anyio and asyncio run each piece of work in a context of its own, and its seed should end with it.
 _latest = contextvars.ContextVar("fxlab.guard's latest claim", default=SHARED)
-_backwards: dict[
-    object, tuple[list[Any], Claim]
-] = {}  # for each pass under way: its roots and its caller's claim
+_callers: dict[int, Claim] = {}  # by the number of a backward pass: the claim of the thread that waits for it
 
 
 def in_backward() -> bool:
@@ -92,22 +92,26 @@ def my_claim() -> Claim:
     given = job.notes.get("claim", SHARED).in_force()
     if own.job is job and (own.is_block or not given.replay):
         return own
-    if _backwards and job.is_foreign and in_backward():  # autograd's device thread works for its caller
-        for roots, claim in reversed(_backwards.copy().values()):
-            if any(map(torch._C._will_engine_execute_node, roots)):
-                return claim.in_force()
+    if job.is_foreign and (callers := _callers.get(torch._C._current_graph_task_id())):
+        return callers.in_force()  # autograd's device thread works for its caller
     return given if given.replay else without_a_claim(given)
 
 
 @contextlib.contextmanager
 def backward_from(outputs: Any) -> Iterator[None]:
     """Let the device thread of the backward pass from these `outputs` find this thread's claim."""
-    key, roots = object(), [root for output in outputs if (root := getattr(output, "grad_fn", None))]
-    _backwards[key] = roots, my_claim()
-    try:
+
+    def note_the_caller(gradients: object) -> None:
+        _callers[number := torch._C._current_graph_task_id()] = claim
+        stack.callback(_callers.pop, number, None)
+
+    claim = my_claim()
+    with contextlib.ExitStack() as stack:
+        if claim is not SHARED and not compiled_autograd.compiled_autograd_enabled:  # it would trace the hook
+            for output in outputs:
+                if root := getattr(output, "grad_fn", None):
+                    stack.enter_context(root.register_prehook(note_the_caller))
         yield
-    finally:
-        del _backwards[key]
 
 
 class held:

@@ -25,7 +25,11 @@ def _train(seed: int, device: str, in_step: Barrier) -> list[float]:
         in_step.wait(WAIT_SECONDS)
         loss = checkpoint(net, torch.randn(8, 64, device=device), use_reentrant=False).square().mean()
         optimizer.zero_grad()
-        loss.backward()
+        try:
+            loss.backward()
+        except RuntimeError:
+            in_step.abort()  # or the other trainer would wait for this one
+            raise
         optimizer.step()
         losses.append(loss.item())
     return losses
@@ -41,7 +45,8 @@ def _draw_on_the_cpu(seed: int, device: str, in_step: Barrier) -> list[float]:
 
 def perform(device: str, threads: str) -> dict[str, Any]:
     """`threads` is "have a GPU each", "share a device", or "train, and draw on the CPU"."""
-    set_up("guard", device=device, own_rng=True)
+    # A thread that sets no seed follows a worker's, unless own_rng gives it a stream of its own.
+    set_up("guard", device=device, own_rng=threads.endswith("CPU"))
     if threads == "have a GPU each" and gpu_count() < 2:
         raise Unavailable("needs two GPUs")
     devices = [device if device == "cpu" else f"cuda:{n * (threads == 'have a GPU each')}" for n in range(2)]
@@ -49,7 +54,10 @@ def perform(device: str, threads: str) -> dict[str, Any]:
     alone, in_step = [work(seed, devices[seed], Barrier(1)) for seed, work in works], Barrier(2)
     with ThreadPoolExecutor(2) as pool:
         runs = [pool.submit(work, seed, devices[seed], in_step) for seed, work in works]
-        together = [run.result(STEPS * WAIT_SECONDS) for run in runs]
+        for error in (run.exception(STEPS * WAIT_SECONDS) for run in runs):
+            if "checkpoints overlapped on cuda" in str(error):
+                return {"outcome": "crash", "detail": str(error)}
+        together = [run.result() for run in runs]
     if together != alone:
         return {"outcome": "wrong", "detail": "the threads' losses differ from those of serial runs"}
     return {"detail": f"all {sum(map(len, alone))} losses equal those of serial runs"}

@@ -127,6 +127,32 @@ def case_a_draw_beside_a_lazy_modules_own_is_not_repeated():
     assert len(set(draws)) == len(draws) == 22
 
 
+def case_pythons_generator_is_never_put_back_around_a_step_that_runs_the_users_code():
+    def noise():
+        sampled.append(in_thread(bound_earlier))
+        drawn = random.random() + choice(range(9)) + random.gauss(0, 1)
+        sampled.append(in_thread(lambda: random.random()))
+        return drawn
+
+    class Lazy(nn.LazyLinear):
+        def reset_parameters(self):
+            super().reset_parameters()
+            noise()
+
+    guard.install()
+    bound_earlier, choice, sampled = random.random, random.choice, []
+    constant, in_graph = torch.compiler.assume_constant_result(lambda: noise()), torch.compiler.allow_in_graph
+    scale, model = in_graph(lambda x: x * noise()), Lazy(2)
+    sampled.clear()
+    random.seed(0)
+    with busy_company():
+        compiled(lambda x: scale(model(x)) + constant())(torch.ones(2))
+    sampled.append(random.random())
+    alone = random.Random(0)
+    assert len(sampled) > 6 and sampled == [alone.random() for _ in sampled]
+    assert type(random) is type(threading) and "random" not in vars(random._inst)
+
+
 def case_with_no_thread_of_the_users_even_a_backends_python_draws_are_undone():
     def backend(graph, inputs):
         threading.Thread(target=threading.Event().wait, args=(WAIT,), daemon=True).start()  # as Inductor does

@@ -1,0 +1,36 @@
+"""The evaluator uses fork_rng with no seed, so as not to disturb the trainer on main."""
+
+import threading
+
+import torch
+
+
+def stream(seed, n):
+    g = torch.Generator().manual_seed(seed)
+    return [torch.rand(1, generator=g).item() for _ in range(n)]
+
+
+def draw():
+    return torch.rand(1).item()
+
+
+step = threading.Barrier(2, timeout=5)
+
+
+def evaluate():
+    with torch.random.fork_rng(devices=[]):
+        draw()
+        step.wait()
+        step.wait()
+        draw()
+
+
+torch.manual_seed(0)
+out = [draw()]
+t = threading.Thread(target=evaluate)
+t.start()
+step.wait()
+out.append(draw())
+step.wait()
+t.join()
+assert out + [draw()] == stream(0, 3)

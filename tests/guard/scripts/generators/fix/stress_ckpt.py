@@ -1,0 +1,42 @@
+"""Unseeded trainers checkpoint dropout at the same time, in every form. Each gradient must match its forward, and no mask may repeat."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch.nn.functional import dropout
+from torch.utils.checkpoint import checkpoint
+
+
+def twice(x):
+    return dropout(dropout(x, 0.2), 0.2)
+
+
+def nested(x):
+    return dropout(checkpoint(twice, x, use_reentrant=False), 0.2)
+
+
+FORMS = {
+    "eager": lambda x: checkpoint(twice, x, use_reentrant=False),
+    "reentrant": lambda x: checkpoint(twice, x, use_reentrant=True),
+    "nested": lambda x: checkpoint(nested, x, use_reentrant=False),
+    "compiled": torch.compile(lambda x: checkpoint(twice, x, use_reentrant=False), backend="aot_eager"),
+}
+FORMS["compiled"](torch.ones(20000, requires_grad=True)).sum().backward()
+
+
+def train(form):
+    wrong, masks = 0, []
+    for _ in range(200):
+        x = torch.ones(20000, requires_grad=True)
+        y = FORMS[form](x)
+        y.sum().backward()
+        wrong += not torch.allclose(x.grad, y)
+        masks.append(tuple((y[:200] > 0).tolist()))
+    return wrong, masks
+
+
+with ThreadPoolExecutor(4) as pool:
+    wrong, masks = zip(*pool.map(train, FORMS), strict=True)
+repeated = 800 - len({mask for run in masks for mask in run})
+print(dict(zip(FORMS, wrong, strict=True)), "repeated:", repeated)
+assert not any(wrong) and not repeated
