@@ -1,4 +1,4 @@
-"""With no option, other people's libraries give on threads the numbers that they give alone on plain torch."""
+"""With no option, other people's libraries give on threads the numbers of a serial run on plain torch."""
 
 import json
 
