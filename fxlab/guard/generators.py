@@ -190,6 +190,11 @@ def _kernel(operator: Any, position: int) -> Callable[..., Any]:
         if _mine.copies:
             return draw(_mine.copies[-1], keys, args, kwargs)
         before_a_draw()
+        job, claim = hand_overs.mine.job, streams.my_claim()
+        with (stream := claim.stream).lock:  # a short cut, for when there is nothing to record or to move
+            is_on_top = claim.stream is stream and claim in stream.claims[-1:]
+            if is_on_top and not (job.tracks or job.notes or claim.replay):
+                return draw(stream.generator, keys, args, kwargs)
         with streams.held() as claim:
             generator, tracks = claim.stream.generator, replays.my_tracks(claim)
             if tracks:

@@ -56,7 +56,7 @@ def apply(edits: Edits) -> None:
     shared_gpus.route_seeds(edits)
     edits.set(streams, "without_a_claim", _own_claim)
     edits.set(generators, "before_a_draw", _warn_if_left_behind)
-    edits.set(shared_gpus, "seed_as_a_worker", lambda seed: torch.cuda.manual_seed(seed))
+    edits.set(shared_gpus, "only_its_own", True)
     hand_overs.listeners["giver"] = lambda way, work: _own()
     edits.on_undo(lambda: hand_overs.listeners.pop("giver", None))
     starting = {BODY: "if _guard_choose_seed and not _guard_in_dynamo(): _guard_choose_seed(self)\n..."}

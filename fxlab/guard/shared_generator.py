@@ -48,8 +48,9 @@ def apply(edits: Edits) -> None:
     rewrite(edits, torch.random, "get_rng_state", {BODY: saving}, **hooks)
     restoring = f"if {BESIDE_THREADS}:\n with _guard_writing(new_state): ...\nelse: ..."
     rewrite(edits, torch.random, "set_rng_state", {BODY: restoring})
+    seeding = f"if {BESIDE_THREADS} or not _guard_is_main():\n with _guard_writing(None): ...\nelse: ..."
     for function in ("_manual_seed_impl", "seed"):
-        rewrite(edits, torch.random, function, {BODY: "with _guard_writing(None): ..."})
+        rewrite(edits, torch.random, function, {BODY: seeding})
     forking = {
         "cpu_rng_state = torch.get_rng_state()": (
             f"_guard_end = {BESIDE_THREADS} and _guard_fork()\n"
@@ -128,9 +129,10 @@ def _end_fork(block: Claim) -> None:
 @contextlib.contextmanager
 def _writing(restored: Any) -> Iterator[None]:
     """Around a seed, or the restore of a state."""
-    # The main thread's seed is no reason to slow every draw, unless it is in an autograd.Function's forward,
-    # where this mode is off. The backward may then set it again.
-    if (is_main() and torch._C._is_fwd_grad_enabled() and not generators.libraries) or not _wake():
+    # This mode is off in an autograd.Function's forward, whose backward may set the same seed again.
+    may_be_replayed = restored is not None or not torch._C._is_fwd_grad_enabled()
+    # Any other seed on the main thread is no reason to register the kernels, which slow every draw.
+    if (is_main() and not may_be_replayed and not generators.libraries) or not _wake():
         yield
     elif in_backward():
         with _writing_in_backward(restored):
@@ -141,9 +143,10 @@ def _writing(restored: Any) -> Iterator[None]:
             with generators.no_modes():
                 if restored is not None:
                     replays.supersede(restored)
-                place = _seeded(claim)
-            if restored is None and torch._C._is_fwd_grad_enabled():
-                place.left = 0  # a backward pass that sets the same seed is not replaying this one
+                if may_be_replayed:
+                    _seeded(claim)
+                elif replays.my_tracks(claim):
+                    _seeded(claim).left = 0  # a backward pass that sets the same seed is no replay of this
 
 
 def _seeded(claim: Claim) -> replays.Track:

@@ -31,6 +31,7 @@ class _Save:
     overlaps: bool = False
 
 
+only_its_own = False  # with own_rng, a worker seeds no GPU but its current one
 _seeded_by: dict[int, tuple[Job, int]] = {}  # by GPU: the worker, and how often the main thread had seeded
 _open: weakref.WeakKeyDictionary[Any, _Save] = weakref.WeakKeyDictionary()  # by the saved tensor's storage
 
@@ -46,16 +47,21 @@ def apply(edits: Edits) -> None:
 def route_seeds(edits: Edits) -> None:
     if "_guard_seed_gpus" not in vars(torch.random):  # two patches need this
         for function in ("_manual_seed_impl", "seed"):
-            seeding = {"torch.cuda.manual_seed_all": "_guard_seed_gpus"}
-            rewrite(edits, torch.random, function, seeding, _guard_seed_gpus=_seed)
-
-
-def _seed(seed: int) -> None:
-    (torch.cuda.manual_seed_all if is_main() else seed_as_a_worker)(seed)
+            seeding = {"torch.cuda.manual_seed_all": "... if _guard_is_main() else _guard_seed_gpus"}
+            rewrite(
+                edits,
+                torch.random,
+                function,
+                seeding,
+                _guard_seed_gpus=seed_as_a_worker,
+                _guard_is_main=is_main,
+            )
 
 
 def seed_as_a_worker(seed: int) -> None:
-    """Seed this thread's GPU, and each that no other running worker has seeded. own_rng replaces this."""
+    """Seed this thread's GPU, and each that no other running worker has seeded."""
+    if only_its_own:
+        return torch.cuda.manual_seed(seed)
     if not torch.cuda.is_initialized():  # then no thread has chosen a GPU
         return torch.cuda.manual_seed_all(seed)
     _seeded_by[torch.cuda.current_device()] = mine.job, Claim.main_seeds

@@ -85,7 +85,10 @@ def without_a_claim(given: Claim) -> Claim:
 
 def my_claim() -> Claim:
     """The claim that this thread draws under."""
-    job, own = mine.job, _latest.get().in_force()
+    job, own = mine.job, _latest.get()
+    if own is SHARED and not (job.notes or _callers):  # a short cut, since every draw comes this way
+        return without_a_claim(SHARED)
+    own = own.in_force()
     if own.closed_by is not None and own.job is job and not in_backward():  # its backward pass raised
         end(own)
         return my_claim()

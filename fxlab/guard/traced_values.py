@@ -69,7 +69,12 @@ def listen(edits: Edits, listener: Callable[[str], None]) -> None:
     hooks = (
         (convert_frame, "_compile", "with _guard_noting_values(code): ...", _noting_values),
         (output_graph, "OutputGraph.__init__", "...\n_guard_begin(self, f_code)", _begin),
-        (builder, "VariableBuilder.__call__", "with _guard_reading(self.source, value, self.tx): ...", _reading),
+        (
+            builder,
+            "VariableBuilder.__call__",
+            "with _guard_reading(self.source, value, self.tx): ...",
+            _reading,
+        ),
         (meta_utils, "MetaTensorDescriber.describe_tensor", "with _guard_copying(t): ...", _copying),
         (nn_module, "initialize_lazy_module", "with _guard_initializing(mod): ...", _initializing),
         (_guards, "GuardsSet.add", "_guard_relying(guard)\n...", _relying),
