@@ -9,6 +9,7 @@ import random
 import statistics
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from types import FunctionType
@@ -38,6 +39,13 @@ WAIT_SECONDS = 120
 
 
 def _serve(arm: str, pipe: Connection) -> None:
+    try:
+        _time_each_request(arm, pipe)
+    except Exception:
+        pipe.send(traceback.format_exc())
+
+
+def _time_each_request(arm: str, pipe: Connection) -> None:
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # cores differ in speed
     start = time.perf_counter()
@@ -82,7 +90,9 @@ def _seconds_per_call(function: Callable[[Any], object], x: torch.Tensor, calls:
 def _answer(pipe: Connection) -> float:
     if not pipe.poll(WAIT_SECONDS):
         raise TimeoutError("an arm of the benchmark did not answer")
-    return float(pipe.recv())
+    if isinstance(answer := pipe.recv(), str):
+        raise RuntimeError(f"an arm of the benchmark failed:\n{answer}")
+    return answer
 
 
 def perform(sets: int, rounds: int) -> dict[str, Any]:
