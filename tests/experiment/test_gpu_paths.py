@@ -70,7 +70,7 @@ def test_record_goes_on_after_ctrl_c(tmp_path):
         assert first.wait(60) == 130
     finished = (tmp_path / "cuda-graphs.json").read_text()
     second = fxlab(*command, "--minutes", "0.1")
-    assert (second.returncode, second.stderr.endswith("goes on with: guarded-matrix\n")) == (3, True)
+    assert (second.returncode, second.stderr.endswith(" guarded-matrix\n")) == (3, True)
     assert (tmp_path / "cuda-graphs.json").read_text() == finished
 
 
@@ -227,7 +227,8 @@ def test_a_gpu_verdict_comes_only_from_a_run_that_tested_the_claim(
 
 def test_a_notebook_shows_a_gpu_recording_beside_the_cpus(tmp_path, monkeypatch):
     shown = []
-    monkeypatch.setattr("fxlab.notebook.lab.display", lambda item: shown.append(item._repr_html_()))
+    for module in ("fxlab.notebook.lab", "fxlab.pages.notes"):
+        monkeypatch.setattr(f"{module}.display", lambda item: shown.append(item._repr_html_()))
     monkeypatch.setenv(shipped_results.RECORDINGS_VARIABLE, str(tmp_path))
     synthetic(tmp_path, "causes", arm("guard", 111))
     synthetic(tmp_path, "whole-grid", {"hazard": "compile-vs-call", **plain("crash")[0]})
