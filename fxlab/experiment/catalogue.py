@@ -55,6 +55,7 @@ SLOW: dict[str, Callable[[Workbench], Results]] = {
     "train-unforced": lambda lab: lab.bench(["none", "warm-up", "first-call-lock", TWO_LENGTHS], 5, slices=0),
     "headline-auto": lambda lab: headline(lab),
     "overhead": lambda lab: lab.gather([Result(lab.study("overhead", sets=6, rounds=60), remedy="guard")]),
+    "generator-costs": lambda lab: lab.gather([Result(lab.study("generator_costs"), remedy="guard")]),
     "versions": lambda lab: _across(RELEASES, lab, lambda there: there.matrix(remedies=["none", "guard"])),
     "whole-grid": lambda lab: _across(STUDIED, lab, lambda there: there.matrix()),
     "census": lambda lab: _across(
@@ -170,14 +171,6 @@ def flag_by_version(lab: Workbench) -> Results:
         return [Result(torch=there.torch, lines=lines)]
 
     return _across(RELEASES, lab, describe)
-
-
-@slow
-def bystander(lab: Workbench) -> Results:
-    def visits(there: Workbench) -> list[Result]:
-        return [there.study("bystander", activity=a, remedy="guard", every=10) for a in ACTIVITIES]
-
-    return _across((RELEASES[0], RELEASES[-1]), lab, visits)
 
 
 @slow

@@ -91,6 +91,8 @@ def _has_failed(result: Result) -> bool:
         return False
     if result.get("outcome") != "crash":
         return result.get("outcome") in ("hang", "killed")
+    if "checkpoints overlapped" in result.detail:  # the guard's refusal, where threads share a GPU
+        return False
     if result.get("remedy", "guard") in ("guard", "processes") or "CUDA" in result.detail:
         return True
     return not ("hazard" in result or signature_of(result.detail))

@@ -159,9 +159,9 @@ def test_fix(found):
     assert [result.outcome for result in found("sweep-live")] == ["crash", "ok"]
 
 
-def test_own_rng_and_the_gil(found):
-    serial, own, shared = (result.losses for result in found("own-rng"))
-    assert own == serial != shared
+def test_seeds_and_the_gil(found):
+    serial, guarded, shared = (result.losses for result in found("seeded-threads"))
+    assert guarded == serial != shared
     assert [(run.release_gil, run.outcome) for run in found("gil")] == [(False, "ok")] * 2 + [(True, "ok")]
 
 
@@ -181,7 +181,7 @@ def test_results_come_as_json_and_csv_and_name_nobody(report):
         words = re.sub(r"(?s)<style>.*?</style>|<[^<>]*>", " ", text)
         assert scrub(words) == words, path
     for name, column in (
-        ("own-rng", "loss"),
+        ("seeded-threads", "loss"),
         ("call-stack", "function"),
         ("sweep-live", "warm call"),
         ("census", "name"),

@@ -20,7 +20,7 @@ SHOWS = {
     "08": "thread-bug",
     "09": "none: mask-vs-compile crash",
     "10": "'still-at-risk', 'needs-guard'|'still-at-risk', 'nothing-found'",
-    "11": "3 different numbers; the same in both runs: True",
+    "11": "equal to the serial run: True",
     "13": "after length 2: 1 compiled, 1 eager.*after length 4: 2 compiled, 2 eager",
 }
 TRY_IT = re.compile(r"(?s)\*\*Try it\.\*\*(?:.*?```python\n(.*?)```)?")

@@ -62,17 +62,10 @@ ACTIVITIES = {"compile": _compile, "backward": _backward, "trace": _trace, "expo
 def perform(activity: str, every: int = 25) -> dict[str, Any]:
     """Stop at one in `every` of the functions that the activity enters, each the first time."""
     set_up()
-    found = stop_and_look(activity, every)
-    return {**found, "written_back": _written_back(ACTIVITIES[activity]())}
-
-
-def stop_and_look(activity: str, every: int, prepare: Action = int, visit: Action = int) -> dict[str, Any]:
-    """The other thread calls prepare() once, and visit() at each stop."""
     require_choice("activity", activity, ACTIVITIES)
     configure_process(Settings(), kernel_cache(torch.__version__, 1))
     ACTIVITIES[activity]()()  # what the first one sets up for good is not what we are looking for
     act = ACTIVITIES[activity]()
-    elsewhere(prepare)
     baseline = elsewhere(shared_state.Baseline)
     entered: set[object] = set()
     seen: dict[str, dict[str, Any]] = {}
@@ -87,7 +80,6 @@ def stop_and_look(activity: str, every: int, prepare: Action = int, visit: Actio
             entered.add(frame.f_code)
             if len(entered) % every == 0:
                 elsewhere(look)
-                elsewhere(visit)
 
     with gates.listening(stop_in_new_functions):
         act()
@@ -100,6 +92,7 @@ def stop_and_look(activity: str, every: int, prepare: Action = int, visit: Actio
         "attributes": baseline.size,
         "stops": len(entered) // every,
         "changed": changed,
+        "written_back": _written_back(ACTIVITIES[activity]()),
     }
 
 
@@ -107,7 +100,7 @@ def _written_back(act: Action) -> list[str]:
     """Just before the activity calls a setter, another thread changes that setting. Does its change last?"""
     settings, lost, theirs = elsewhere(shared_state.settings), set(), {}
 
-    def round_setters(_: FrameType, event: str, function: Any) -> None:
+    def around_setters(_: FrameType, event: str, function: Any) -> None:
         name = getattr(function, "__name__", "") if event.startswith("c_") else ""
         setting = settings.get(key := shared_state.key(name))
         if "set" not in name[:4] or setting is None or setting.change is None:
@@ -122,7 +115,7 @@ def _written_back(act: Action) -> list[str]:
         else:
             elsewhere(setting.change)  # it was that thread's own, and goes back
 
-    with gates.listening(round_setters):
+    with gates.listening(around_setters):
         act()
     return sorted(lost)
 
