@@ -109,11 +109,12 @@ def _doing(carrier: object) -> Iterator[None]:
 
 def _put(items: Any, item: object) -> None:
     """Until the queue is empty again, it has a _get of its own, which passes on each item's notes."""
-    by_item = vars(items).setdefault("_get", functools.partial(_get, items, {})).args[1]
+    by_item = vars(items).setdefault("_get", functools.partial(_get, weakref.ref(items), {})).args[1]
     by_item[id(item)] = by_item["latest"] = _notes(id(items), item)
 
 
-def _get(items: Any, by_item: dict[object, Any]) -> Any:
+def _get(queue_ref: Any, by_item: dict[object, Any]) -> Any:
+    items = queue_ref()  # a strong reference would keep an abandoned queue's batches until a collection
     item, job = type(items)._get(items), mine.job
     notes = by_item.get(id(item), by_item["latest"])  # a subclass may return part of what was put
     # An item with no notes from some other queue, such as a connection from a pool, is not new work.

@@ -394,6 +394,17 @@ def case_a_chain_of_seeded_tasks_keeps_none_of_the_earlier_ones():
     assert len(claims) < 5
 
 
+def case_an_abandoned_queue_is_freed_at_once():
+    guard.install()
+    run_thread(lambda: torch.manual_seed(0))
+    gc.disable()
+    batches, batch = queue.Queue(), torch.ones(1)
+    batches.put(batch)
+    freed = weakref.ref(batch)
+    del batches, batch
+    assert freed() is None
+
+
 def case_skipping_the_patch_brings_back_torchs_behaviour():
     guard.install(skip=["shared_generator"])
     other = stranger()
