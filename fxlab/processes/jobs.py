@@ -106,10 +106,6 @@ class ForkServer:
 class Job:
     """A call to `module:function` of this package, running in a child of the server."""
 
-    # For a notebook's progress line: the jobs begun in this process, and the number that a batch will end on.
-    begun = planned = 0
-    latest_timeout = 0.0
-
     def __init__(self, server: ForkServer, entry: str, arguments: dict[str, Any], timeout: float) -> None:
         self._server, self._timeout = server, timeout
         self.folder = Path(tempfile.mkdtemp(dir=server.scratch))
@@ -118,8 +114,6 @@ class Job:
         self.seconds = 0.0  # spent waiting for it
         (self.folder / "job").write_bytes(pickle.dumps((entry, arguments)))
         self.while_waiting: Callable[[], None] = lambda: None
-        Job.begun += 1
-        Job.latest_timeout = timeout
         server.send("start", self.folder)
 
     def ended(self) -> bool:

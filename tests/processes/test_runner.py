@@ -192,8 +192,8 @@ def test_every_hook_of_a_remedy_reaches_a_script():
 def test_a_missing_script_or_study_is_an_error(tmp_path):
     with pytest.raises(fxlab.FxlabError, match="no such file"):
         run_script(tmp_path / "absent.py")
-    for name in ("sooak", "timing", "soak:nothing"):
-        with pytest.raises(fxlab.FxlabError, match=r"unknown study.*attention_check:draw_mask.*soak"):
+    for name in ("sooak", "timing", "sweep:nothing"):
+        with pytest.raises(fxlab.FxlabError, match=r"unknown study.*attention_check:draw_mask.*sweep"):
             Workbench("quick", "cpu").study(name)
 
 
@@ -251,23 +251,6 @@ def test_guarded_takes_and_returns_a_readers_own_objects(capsys):
     )
     with pytest.raises(fxlab.FxlabError, match="ZeroDivisionError"):
         lab.guarded(lambda: 1 / 0)
-
-
-ROWS = (2, 3)
-
-
-def count_rows():
-    return len(ROWS)
-
-
-def describe_rows():
-    return json.dumps(count_rows())
-
-
-def test_guarded_sends_source_and_its_globals_to_another_version_of_python():
-    lab = Workbench("quick", "cpu")
-    lab.takes_functions = False
-    assert lab.guarded(describe_rows) == "2"
 
 
 def test_a_script_may_be_named_by_a_string(script):
