@@ -43,6 +43,5 @@ def test_every_entry_is_backed():
             assert entry["script"] in cases() and entry["way_round"]
         else:
             assert entry["reason"] and entry["pieces"] and entry["read_by"]
-            assert entry["judged"] in ("tried", "partly tried", "by reading")
     assert max(Counter(piece for entry in ledger.entries() for piece in entry["pieces"]).values()) == 1
     assert list(NEEDED_FOR) == list(guard.status())

@@ -7,9 +7,10 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from .. import source
+from .. import guard, source
 from ..errors import require_choice
 from ..remedies import STRATEGIES
 from ..results import Result, Results
@@ -30,6 +31,18 @@ FOR_GPUS = (
     "eager-and-hunt",
     "cuda-graphs",
     "same-numbers",
+)
+# No step of a random schedule uses what these patches change: GPUs, Triton, export.load or fullgraph=True.
+OUT_OF_SCHEDULES_REACH = (
+    "limit_per_gpu",
+    "fullgraph_count",
+    "export_load",
+    "graph_inputs",
+    "triton_autotuner",
+    "inductor_kernels",
+    "cuda_graphs",
+    "cuda_graph_steps",
+    "device_guard",
 )
 SIX_LENGTHS = (1152, 1280, 1408, 1536, 1792, 2048)
 TWO_LENGTHS = {"arm": "warm-up, two lengths", "remedy": "warm-up", "warm_lengths": 2}
@@ -161,6 +174,27 @@ def cache_states_auto(lab: Workbench) -> Results:
 
 def _across(versions: tuple[str, ...], lab: Workbench, run: Callable[[Workbench], list[Result]]) -> Results:
     return lab.gather(result for version in versions for result in run(lab.on(version)))
+
+
+@slow
+def schedules(lab: Workbench) -> Results:
+    """Other seeds on each release. The two run side by side, since nothing here is timed."""
+
+    def on(torch: str, first: int) -> list[Result]:
+        there, seeds = lab.on(torch), range(first, first + 5000, 1000)
+        plain = there.study("schedules", remedy="none", first_seed=first, schedules=300)
+        options: dict[str, Any] = {"remedy": "guard", "schedules": 1000, "timeout": 3600}
+        return [plain, *(there.study("schedules", first_seed=seed, **options) for seed in seeds)]
+
+    with ThreadPoolExecutor() as pool:
+        return lab.gather(itertools.chain(*pool.map(on, (RELEASES[0], RELEASES[-1]), (0, 5000))))
+
+
+@slow
+def schedules_by_patch(lab: Workbench) -> Results:
+    options: dict[str, Any] = {"remedy": "guard", "schedules": 200, "stop_after": 1, "shrink": 0}
+    patches = [patch for patch in guard.status() if patch not in OUT_OF_SCHEDULES_REACH]
+    return lab.gather(lab.study("schedules", skip=[patch], **options) for patch in patches)
 
 
 @slow

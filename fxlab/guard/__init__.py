@@ -29,8 +29,8 @@ _PATCHES = (
     "take_turns",
     "compiling_flag",
     "node_meta",
+    "shared_generator",  # before random_state, whose late failure would otherwise undo the hooks of both
     "random_state",
-    "shared_generator",
     "config_layers",
     "duplicate_compiles",
     "global_settings",

@@ -6,6 +6,7 @@ Each arm runs in a fork of this process, so even addresses and counters agree.
 
 import argparse
 import faulthandler
+import importlib.util
 import json
 import logging
 import os
@@ -119,6 +120,22 @@ def own_programs():
         "determinism": lambda: Call(sets_determinism),
     }
     return [(name, lambda make=make: (make(), (torch.ones(2, 4),), {})) for name, make in makers.items()]
+
+
+def language_models():
+    """They read far more values than torch's small programs. None may look changed, and be traced twice."""
+    if not importlib.util.find_spec("transformers"):  # the other releases' environments have only torch
+        return []
+    import transformers
+
+    sizes = {"vocab_size": 32, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    ids = torch.arange(8).view(2, 4)
+
+    def make(kind):
+        config = transformers.AutoConfig.for_model(kind, intermediate_size=16, use_cache=False, **sizes)
+        return transformers.AutoModel.from_config(config).train(), (ids,), {"return_dict": False}
+
+    return [(kind, lambda kind=kind: make(kind)) for kind in ("gpt2", "llama", "bert")]
 
 
 def cold_inductor(module, args, kwargs):
@@ -238,6 +255,7 @@ if __name__ == "__main__":
     os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # skips a probe that takes longer than the compiles
     chosen = list(programs(options.modules))[:: options.every] + own_programs()
     work = [(f"{way}: {name}", make, way) for name, make in chosen for way in WAYS]
+    work += [(f"compile: {name}", make, "compile") for name, make in language_models() if not options.alone]
     work += [(f"cold inductor: {name}", make, "cold inductor") for name, make in own_programs()[::2]]
     work += [
         (f"autotuning inductor: {name}", make, "autotuning inductor") for name, make in AUTOTUNED.items()
@@ -252,4 +270,9 @@ if __name__ == "__main__":
     ran = {
         way: sum(ran for name, (ran, _) in plain.items() if name.startswith(f"{way}:")) for way in ALL_WAYS
     }
-    print(json.dumps({"programs": len(chosen), "ran": ran, "differences": differences}, indent=1))
+    models = [kind for kind in ("gpt2", "llama", "bert") if plain.get(f"compile: {kind}", [False])[0]]
+    print(
+        json.dumps(
+            {"programs": len(chosen), "ran": ran, "models": models, "differences": differences}, indent=1
+        )
+    )

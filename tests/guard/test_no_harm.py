@@ -17,15 +17,17 @@ PROGRAMS = ROOT / "tests" / "guard" / "scripts" / "fresh_interpreter"
 @pytest.mark.parametrize("company", [[], ["--alone"]], ids=["heartbeat", "alone"])
 def test_torchs_own_programs_cannot_tell_that_the_guard_is_there(each_torch, tmp_path, company):
     (tmp_path / "expecttest").symlink_to(os.path.dirname(expecttest.__file__))  # torch's databases import it
-    every = 1 if each_torch.python == sys.executable else 3
+    # Most of the guard acts only beside another thread, so that run has the most programs.
+    every = (1 if each_torch.python == sys.executable else 4) * (4 if company else 1)
     path = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(tmp_path)])}
     command = [ROOT / "tests" / "guard" / "differential.py", f"--every={every}", *company]
     done = run_python(each_torch.python, *command, env=path, timeout=1600)
     assert done.returncode == 0, done.stderr[-3000:]
     found = json.loads(done.stdout)
     assert found["differences"] == {}
+    assert len(found["models"]) == (3 if each_torch.python == sys.executable and not company else 0)
     assert [found["ran"].pop(way) for way in ("cold inductor", "autotuning inductor")] == [2, 2]
-    assert min(found["ran"].values()) >= 15 / every, found["ran"]
+    assert min(found["ran"].values()) >= 15 // every, found["ran"]
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in PROGRAMS.glob("*.py")))

@@ -12,6 +12,7 @@ STUDIES = (
     "imports",
     "overhead",
     "same_numbers",
+    "schedules",
     "sweep",
     "watched_example",
 )

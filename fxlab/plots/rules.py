@@ -1,0 +1,40 @@
+"""How often random schedules break each rule, without the guard and with it."""
+
+from __future__ import annotations
+
+from ..results import Results
+from .style import BLUE, RED, Plot, is_narrow, new_plot, responsive, tidy, wrapped
+
+RULES = (
+    "crash or hang",
+    "stale graph",
+    "wrong gradient",
+    "repeated draw",
+    "lost setting",
+    "not plain torch's",
+)
+ARMS = {"none": ("plain torch", RED, -0.19), "guard": ("guarded", BLUE, 0.19)}
+
+
+@responsive
+def failures_by_rule(results: Results, title: str) -> Plot:
+    """Draw a pair of bars for each rule, from the `results` of the schedules, under a `title`."""
+    releases = " and ".join(sorted({result.torch for result in results}))
+    plot = new_plot(
+        title, f"Torch {releases} together. {results.provenance}.", "", 8, 3.2 + 0.6 * is_narrow()
+    )
+    axes = plot.subplots()
+    for remedy, (name, colour, shift) in ARMS.items():
+        runs = results.where(remedy=remedy)
+        total = sum(run.schedules for run in runs)
+        broken = [failure["rule"] for run in runs for failure in run.failed]
+        counts = [broken.count(rule) for rule in range(1, len(RULES) + 1)]
+        rows, shares = [row + shift for row in range(len(RULES))], [100 * count / total for count in counts]
+        bars = axes.barh(rows, shares, 0.36, color=colour, label=f"{name}, {total:,} schedules")
+        axes.bar_label(bars, counts, padding=3, fontsize=8.5, color=colour)
+        plot.alt += f" Of {total} schedules, {name}: {dict(zip(RULES, counts, strict=True))}."
+    axes.set_yticks(range(len(RULES)), [wrapped(f"{n}. {rule}") for n, rule in enumerate(RULES, 1)])
+    axes.legend(loc="lower right", fontsize=8, frameon=False)
+    axes.margins(x=0.12)
+    tidy(axes, ylim=(len(RULES) - 0.5, -0.5), xlabel="schedules that broke the rule (%)")
+    return plot
