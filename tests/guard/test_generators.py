@@ -1,5 +1,8 @@
 """Small programs under the default guard. Those in keep/ have no race, and those in fix/ have one."""
 
+import os
+
+import anyio
 import pytest
 from conftest import ROOT, release
 
@@ -25,10 +28,12 @@ def run(name, remedy, runner=None, **options):
 
 
 @pytest.mark.parametrize("name", KEEP + FIX)
-def test_passes_with_no_option(each_torch, name):
+def test_passes_with_no_option(each_torch, name, tmp_path):
     if release(each_torch) == "2.13":
         pytest.skip("the oldest and the newest release are enough")
-    result = run(name, "guard", each_torch)
+    (tmp_path / "anyio").symlink_to(os.path.dirname(anyio.__file__))  # the other torches' Pythons have none
+    program = f"import sys; sys.path.append({str(tmp_path)!r})\n" + (SCRIPTS / f"{name}.py").read_text()
+    result = run_script(program, "guard", python=each_torch.python, timeout=180)
     assert result.outcome == "ok", (result.detail, result.tracebacks)
     assert "fxlab.guard" not in result.printed
 
