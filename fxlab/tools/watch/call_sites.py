@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import linecache
 import os
@@ -28,9 +29,9 @@ task = _Task()
 
 
 def own_stack() -> list[FrameSummary]:
-    """This thread's frames, outermost first, without fxlab's."""
+    """This thread's frames, outermost first, without fxlab's and those of its `with` blocks."""
     stack = StackSummary.extract(traceback.walk_stack(sys._getframe()), lookup_lines=False)
-    return [frame for frame in stack[::-1] if not _is_fxlabs(frame.filename)]
+    return [f for f in stack[::-1] if not (_is_fxlabs(f.filename) or f.filename == contextlib.__file__)]
 
 
 def own_line(below: Sequence[FrameSummary] = ()) -> str | None:

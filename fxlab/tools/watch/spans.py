@@ -16,10 +16,10 @@ RECENT_SECONDS = 0.5  # a span may end between another thread's error and our he
 class Span:
     what: str  # "compile" or "trace", and then of what
     within: str
-    thread: threading.Thread = field(default_factory=threading.current_thread)
-    stack: list[FrameSummary] = field(default_factory=own_stack)
-    line: str | None = field(default_factory=own_line)
-    submitted_at: str | None = None
+    thread: threading.Thread
+    stack: list[FrameSummary]
+    line: str | None
+    submitted_at: str | None
     ended: float | None = None
     beside: set[object] = field(default_factory=set)  # who else used torch meanwhile
     held: bool = False
@@ -42,8 +42,9 @@ class Spans(dict[int, list[Span]]):
 
     def begin(self, kind: str, subject: str) -> Span:
         mine = self.setdefault(threading.get_ident(), [])
+        me = threading.current_thread()
         within = f", during {mine[0].what}" if mine else ""
-        mine.append(Span(f"{kind} {subject}", within, submitted_at=task.submitted_at))
+        mine.append(Span(f"{kind} {subject}", within, me, own_stack(), own_line(), task.submitted_at))
         return mine[-1]
 
     def end(self, kind: str) -> None:
