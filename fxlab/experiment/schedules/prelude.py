@@ -113,6 +113,9 @@ def start(thread: Any, step: Callable[[], object], pause_in: str = "", entry: in
         sys.settrace(listen if pause_in else None)
         step()
 
+    if not jobs:  # starting one later could make this thread wait for a lock that a paused step holds
+        for each in (a, b, c):
+            each.submit(int).result(60)
     torch._dynamo.eval_frame.skip_code(listen.__code__)
     jobs.append(thread.submit(run))
     jobs[-1].add_done_callback(lambda _: stopped.set())

@@ -59,7 +59,8 @@ def perform(
         on_plain_torch = {seed: _run(each) for seed, each in drawn.items() if not each.overlaps}
         guard.install(skip=skip, strict=True)
     gc.freeze()
-    failed, count, pauses = [], 0, collections.Counter[str]()
+    failed: list[dict[str, Any]] = []
+    count, pauses = 0, collections.Counter[str]()
     for seed, schedule in drawn.items():
         found, count = _run(schedule), count + 1
         pauses.update(found["pauses"])
