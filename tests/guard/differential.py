@@ -14,6 +14,7 @@ import random
 import re
 import tempfile
 import threading
+import traceback
 import warnings
 
 import torch
@@ -45,7 +46,8 @@ def programs(modules):
         yield f"example {name}", lambda case=case: (case.model, case.example_args, case.example_kwargs)
 
     def from_hop(info):
-        sample = next(iter(info.sample_inputs("cpu", torch.float32, requires_grad=True)))
+        # A generator left unfinished would switch grad mode whenever it is collected, even within a trace.
+        [sample, *_] = info.sample_inputs("cpu", torch.float32, requires_grad=True)
         first = sample.input if isinstance(sample.input, tuple) else (sample.input,)
         return Call(info.op), (*first, *sample.args), {}
 
@@ -221,6 +223,7 @@ def start_arm(guarded, work, alone):
     if pid := os.fork():
         return pid, file
     try:
+        faulthandler.enable()
         faulthandler.dump_traceback_later(1500, exit=True)
         if guarded:
             guard.install()
@@ -229,6 +232,8 @@ def start_arm(guarded, work, alone):
             threading.Thread(target=heartbeat, daemon=True).start()
         json.dump({name: observe(make, way) for name, make, way in work}, file)
         file.flush()
+    except BaseException:
+        traceback.print_exc()
     finally:
         os._exit(0)
 
