@@ -172,7 +172,8 @@ def _apply(name: str, strict: bool) -> None:
     edits = _edits[name] = Edits(functools.partial(_fail_late, name, strict))
     try:
         patch = importlib.import_module(f"{__name__}.{name}")
-        _hide_from_dynamo()
+        for loaded in [loaded for loaded in list(sys.modules) if loaded.startswith(f"{__name__}.")]:
+            _hide_from_dynamo(sys.modules[loaded])
         patch.apply(edits)
         _status[name] = PatchStatus("applied", (patch.__doc__ or "").partition("\n")[0])
     except NotNeeded as why:
@@ -204,11 +205,11 @@ def _remove(names: list[str]) -> None:
         _edits.pop(name, Edits()).undo()
 
 
-def _hide_from_dynamo() -> None:
+@functools.cache
+def _hide_from_dynamo(module: Any) -> None:
     """Otherwise dynamo would compile the guard's own functions, when compiled code happens to call them."""
     from torch._dynamo.eval_frame import skip_code
 
-    for module in [module for name, module in list(sys.modules.items()) if name.startswith(f"{__name__}.")]:
-        for function in rewriting.functions_in(module):
-            for code in rewriting.nested_code(function.__code__):
-                skip_code(code)
+    for function in rewriting.functions_in(module):
+        for code in rewriting.nested_code(function.__code__):
+            skip_code(code)
