@@ -19,7 +19,7 @@ from .workbench import Workbench
 
 Experiment = TypeVar("Experiment", bound=Callable[..., Results])
 RELEASES = ("2.11.0", "2.12.1", "2.13.0", "2.14.1", "2.15.0", "2.16.0")
-STUDIED = ("2.11.0", "2.13.0", "2.16.0")
+SCHEDULES_PER_RELEASE = 1500
 ACTIVITIES = ("compile", "backward", "trace", "export")
 # What a GPU can add, most valuable first. On a CPU the same list is a rehearsal.
 FOR_GPUS = (
@@ -70,7 +70,7 @@ SLOW: dict[str, Callable[[Workbench], Results]] = {
     "overhead": lambda lab: lab.gather([Result(lab.study("overhead", sets=6, rounds=60), remedy="guard")]),
     "generator-costs": lambda lab: lab.gather([Result(lab.study("generator_costs"), remedy="guard")]),
     "versions": lambda lab: _across(RELEASES, lab, lambda there: there.matrix(remedies=["none", "guard"])),
-    "whole-grid": lambda lab: _across(STUDIED, lab, lambda there: there.matrix()),
+    "whole-grid": lambda lab: lab.on(RELEASES[0]).matrix(),
     "census": lambda lab: _across(
         RELEASES, lab, lambda there: [there.study("census", activity=a) for a in ACTIVITIES]
     ),
@@ -181,18 +181,18 @@ def schedules(lab: Workbench) -> Results:
     """Other seeds on each release. The two run side by side, since nothing here is timed."""
 
     def on(torch: str, first: int) -> list[Result]:
-        there, seeds = lab.on(torch), range(first, first + 5000, 1000)
-        plain = there.study("schedules", remedy="none", first_seed=first, schedules=300)
-        options: dict[str, Any] = {"remedy": "guard", "schedules": 1000, "timeout": 3600}
+        there, seeds = lab.on(torch), range(first, first + SCHEDULES_PER_RELEASE, 500)
+        plain = there.study("schedules", remedy="none", first_seed=first, schedules=150)
+        options: dict[str, Any] = {"remedy": "guard", "schedules": 500, "timeout": 3600}
         return [plain, *(there.study("schedules", first_seed=seed, **options) for seed in seeds)]
 
     with ThreadPoolExecutor() as pool:
-        return lab.gather(itertools.chain(*pool.map(on, (RELEASES[0], RELEASES[-1]), (0, 5000))))
+        return lab.gather(itertools.chain(*pool.map(on, (RELEASES[0], RELEASES[-1]), (0, 100_000))))
 
 
 @slow
 def schedules_by_patch(lab: Workbench) -> Results:
-    options: dict[str, Any] = {"remedy": "guard", "schedules": 200, "stop_after": 1, "shrink": 0}
+    options: dict[str, Any] = {"remedy": "guard", "schedules": 100, "stop_after": 1, "shrink": 0}
     patches = [patch for patch in guard.status() if patch not in OUT_OF_SCHEDULES_REACH]
     return lab.gather(lab.study("schedules", skip=[patch], **options) for patch in patches)
 

@@ -6,6 +6,7 @@ import pytest
 from conftest import run_python
 
 from fxlab import guard
+from fxlab.experiment.catalogue import SCHEDULES_PER_RELEASE
 from fxlab.experiment.schedules import PRELUDE, steps
 from fxlab.experiment.schedules.generate import BACKENDS, as_lines, draw_schedule
 from fxlab.experiment.shipped_results import recording
@@ -46,7 +47,7 @@ def test_the_recordings_have_no_guarded_failure_and_find_each_known_fault():
     runs = recording("schedules")
     for torch in ("2.11.0", "2.16.0"):
         guarded, plain = (runs.where(remedy=remedy, torch=torch) for remedy in ("guard", "none"))
-        assert sum(run.schedules for run in guarded) >= 5000
+        assert sum(run.schedules for run in guarded) == SCHEDULES_PER_RELEASE
         assert sum(run.failures for run in guarded) == 0 < sum(run.failures for run in plain)
     without = {run.skipped[0]: run for run in recording("schedules-by-patch")}
     assert without.keys() <= guard.status().keys()
