@@ -63,9 +63,11 @@ OPEN = {
     "export_changes_bystander": (ALL, "wrong"),
     "fake_op_loses_context": (ALL, "new_dynamic_size"),
     "limit_unseen_in_worker": ("2.13 2.16", "FailOnRecompileLimitHit"),
+    "list_change_lost_in_export": (ALL, "the export undid the change"),
     "reset_beside_calls": (ALL, "SIGSEGV"),
     "sdpa_kernel_left_behind": (ALL, "flash attention is now off"),
     "stance_skips_other_guards": (ALL, "got [2.0, 2.0]"),
+    "submodule_replaced_in_trace": (ALL, "module is not installed"),
     "warm_call_waits_for_trace": ("2.11 2.13", "waited for the trace"),
     "warning_filter_lost": (ALL, "the filter is gone"),
 }

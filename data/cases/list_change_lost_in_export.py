@@ -1,0 +1,29 @@
+"""A change in place to a model's list must outlast another thread's export of that model."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+getattr(torch._C, "_ensureCUDADeviceGuardSet", int)()
+inside, leave = threading.Event(), threading.Event()
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scales = [1.0]
+
+    def forward(self, x):
+        inside.set()
+        assert leave.wait(60)
+        return x * self.scales[0]
+
+
+model = Model()
+export = ThreadPoolExecutor(1).submit(torch.export.export, model, (torch.ones(2),))
+assert inside.wait(60)
+model.scales[0] = 2.0
+leave.set()
+export.result(60)
+assert model.scales == [2.0], "the export undid the change"
