@@ -16,7 +16,7 @@ class Model(torch.nn.Module):
 
     def forward(self, x):
         inside.set()
-        assert leave.wait(60)
+        leave.wait(2)  # under the guard the change waits for this export, so this wait times out
         return x * self.scales[0]
 
 

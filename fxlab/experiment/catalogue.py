@@ -19,7 +19,7 @@ from .workbench import Workbench
 
 Experiment = TypeVar("Experiment", bound=Callable[..., Results])
 RELEASES = ("2.11.0", "2.12.1", "2.13.0", "2.14.1", "2.15.0", "2.16.0")
-SCHEDULES_PER_RELEASE = 1500
+SCHEDULES_PER_RELEASE = 5000
 ACTIVITIES = ("compile", "backward", "trace", "export")
 # What a GPU can add, most valuable first. On a CPU the same list is a rehearsal.
 FOR_GPUS = (
@@ -192,7 +192,7 @@ def schedules(lab: Workbench) -> Results:
 
 @slow
 def schedules_by_patch(lab: Workbench) -> Results:
-    options: dict[str, Any] = {"remedy": "guard", "schedules": 100, "stop_after": 1, "shrink": 0}
+    options: dict[str, Any] = {"remedy": "guard", "schedules": 200, "stop_after": 1, "shrink": 0}
     patches = [patch for patch in guard.status() if patch not in OUT_OF_SCHEDULES_REACH]
     return lab.gather(lab.study("schedules", skip=[patch], **options) for patch in patches)
 

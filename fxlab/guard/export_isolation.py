@@ -1,15 +1,17 @@
 """An export's stand-ins for min, max, math.pow and the model's weights do not reach other threads.
 
 Torch: an export replaces those three functions for the whole process, and puts fake tensors into the user's
-    own model. At its end it writes back every switch of cuDNN and oneDNN.
+    own model. At its end it writes back the model's lists and dicts, and every switch of cuDNN and oneDNN.
 Fails: another thread's min(best, nan) gives NaN. A request to the model, or its state_dict(), gets a
-    FakeTensor. A change to cudnn.deterministic is undone.
+    FakeTensor. A change to one of those lists, or to cudnn.deterministic, is undone.
 Change: the three functions act as Python's own on other threads. A thread that uses the model waits for the
     export, and raises if it cannot. Only the switches that the export turned are written back.
-Assumes: other threads reach the model's weights through the methods in USES, and not through its __dict__.
+Assumes: other threads reach the model's weights through the methods in USES, and its lists and dicts by
+    reading an attribute during the export: not through its __dict__, or a reference that they took earlier.
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +22,7 @@ from torch._export import non_strict_utils
 from torch.export import _trace
 from torch.nn.modules import module as nn_module
 
+from . import export_containers
 from .edits import Edits
 from .rewriting import BODY, rewrite
 from .turn_lock import TurnLock
@@ -42,8 +45,14 @@ _exports: dict[int, set[int]] = {}  # by thread that is exporting, the ids of it
 
 
 def apply(edits: Edits) -> None:
-    for name in ("_strict_export", "_non_strict_export"):
-        rewrite(edits, _trace, name, {BODY: "with _guard_exporting(mod): ..."}, _guard_exporting=_exporting)
+    strict = {BODY: "with _guard_exporting(mod): ..."}
+    rewrite(edits, _trace, "_strict_export", strict, _guard_exporting=_exporting)
+    non_strict = {BODY: "with _guard_exporting(mod), _guard_containers_watched(mod): ..."}
+    watched = functools.partial(export_containers.watched, wait=_wait_for_export)
+    rewrite(edits, _trace, "_non_strict_export", non_strict, _guard_containers_watched=watched)
+    compiling = {BODY: "with _guard_containers_unwatched(): ..."}
+    unwatched = {"_guard_containers_unwatched": export_containers.unwatched}
+    rewrite(edits, convert_frame, "ConvertFrameAssert.__call__", compiling, **unwatched)
 
     hooks = {"_guard_in_dynamo": torch.compiler.is_dynamo_compiling, "_guard_is_exporting": _is_exporting}
     elsewhere = "not _guard_in_dynamo() and not _guard_is_exporting()"
@@ -84,12 +93,23 @@ def _is_lent(module: Any) -> bool:
     return any(id(module) in modules for thread, modules in _exports.copy().items() if thread != me)
 
 
+def _turn() -> contextlib.AbstractContextManager[None]:
+    lock = convert_frame.compile_lock
+    return lock.tracing() if isinstance(lock, TurnLock) else contextlib.nullcontext()
+
+
+def _wait_for_export(module: Any) -> None:
+    """A list holds no fake weights, so its reader goes on if this wait gives up."""
+    if _is_lent(module):
+        with _turn():
+            pass
+
+
 def _waited_for_export(module: Any, attribute: str | None = None) -> bool:
     """Wait if another thread is exporting the `module`, unless the `attribute` is only a submodule."""
     if not _is_lent(module) or attribute in vars(module).get("_modules", ()):
         return False
-    lock = convert_frame.compile_lock
-    with lock.tracing() if isinstance(lock, TurnLock) else contextlib.nullcontext():
+    with _turn():
         if _is_lent(module):
             raise RuntimeError(
                 f"fxlab.guard: another thread is exporting this {type(module).__name__}, whose weights are "

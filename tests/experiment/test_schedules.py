@@ -43,17 +43,12 @@ def test_a_seed_gives_one_schedule_and_every_pause_is_resumed():
 
 
 @pytest.mark.fast
-def test_the_recordings_fail_guarded_only_in_the_open_cases_and_find_each_known_fault():
+def test_the_recordings_have_no_guarded_failure_and_find_each_known_fault():
     runs = recording("schedules")
     for torch in ("2.11.0", "2.16.0"):
         guarded, plain = (runs.where(remedy=remedy, torch=torch) for remedy in ("guard", "none"))
         assert sum(run.schedules for run in guarded) == SCHEDULES_PER_RELEASE
-        assert sum(run.failures for run in plain) > 10
-        for failure in (failure for run in guarded for failure in run.failed):
-            lines = failure["lines"]
-            undone_by_export = "export(net" in lines and failure["rule"] == 5
-            replaced_in_trace = "symbolic_trace(net" in lines and "not installed" in failure["detail"]
-            assert undone_by_export or replaced_in_trace, failure
+        assert sum(run.failures for run in guarded) == 0 < sum(run.failures for run in plain)
     without = {run.skipped[0]: run for run in recording("schedules-by-patch")}
     assert without.keys() <= guard.status().keys()
     first = {

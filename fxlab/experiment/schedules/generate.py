@@ -73,7 +73,11 @@ def _repertoire(rng: random.Random) -> tuple[list[str], list[str], list[Change]]
     # Left out: a change between a checkpoint's passes to what its block reads. A graph reads the settings.
     is_replayed = any(step in steps.COMPILED_CHECKPOINTS for step in long_steps)
     changes = steps.ATTRIBUTES + (() if is_replayed else steps.SETTINGS)
-    return long_steps, rng.sample(others, 3), rng.sample(changes, rng.randint(1, 3))
+    short_steps, chosen = rng.sample(others, 3), rng.sample(changes, rng.randint(1, 3))
+    # Left out: the open case submodule_replaced_in_trace.
+    if steps.SYMBOLIC_TRACE in long_steps and steps.NEW_SUBMODULE in chosen:
+        chosen.remove(steps.NEW_SUBMODULE)
+    return long_steps, short_steps, chosen
 
 
 def as_lines(schedule: Schedule) -> str:

@@ -8,8 +8,9 @@ CALLS = (
 )
 EAGER_CHECKPOINTS = ("train(block, 4)", "train(block, 6, reentrant=True)")
 COMPILED_CHECKPOINTS = ("train(fast_block, 4)", "train(fast_block, 4)", "train(fast_block, 6)")
+SYMBOLIC_TRACE = "torch.fx.symbolic_trace(net)"
 TRACES = (
-    "torch.fx.symbolic_trace(net)",
+    SYMBOLIC_TRACE,
     "torch.fx.experimental.proxy_tensor.make_fx(lambda x: net(x))(rows(4))",
     "torch.export.export(net, (rows(4),))",
 )
@@ -44,13 +45,16 @@ class Change(NamedTuple):
     values: tuple[str, ...]
 
 
+NEW_SUBMODULE = Change(
+    "setattr(net, 'activation', {}())", "type(net.activation)", ("torch.nn.Tanh", "torch.nn.ReLU")
+)
 ATTRIBUTES = (
     Change("net.train({})", "net.dropout.training", ("True", "False")),
     Change("setattr(net, 'scale', {})", "net.scale", ("2.0", "0.5", "3.0")),
     Change("globals().update(SHIFT={})", "SHIFT", ("1", "2", "5")),
     Change("net.options.update(power={})", "net.options['power']", ("1", "2")),
     Change("net.stages.__setitem__(slice(None), {})", "net.stages", ("[torch.sin]", "[torch.cos] * 2", "[]")),
-    Change("setattr(net, 'activation', {}())", "type(net.activation)", ("torch.nn.Tanh", "torch.nn.ReLU")),
+    NEW_SUBMODULE,
     Change("net.linear.bias.requires_grad_({})", "net.linear.bias.requires_grad", ("True", "False")),
 )
 SETTINGS = (

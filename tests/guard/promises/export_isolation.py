@@ -85,6 +85,45 @@ def case_whoever_uses_the_model_waits_for_real_weights():
     assert not net.training and not net.layer.training
 
 
+def case_a_change_to_a_list_or_a_dict_of_the_model_is_kept():
+    guard.install()
+    net = Net()
+    net.scales, net.layer.options = [1.0], {"power": [1]}
+    with exporting(net, until_the_main_thread_waits):
+        net.scales.append(2.0)
+    with exporting(net, until_the_main_thread_waits):
+        net.layer.options["power"][0] = 2
+    assert (net.scales, net.layer.options) == ([1.0, 2.0], {"power": [2]})
+    assert not hasattr(Net, "scales") and not hasattr(nn.Linear, "options")
+
+
+class KeepsContainers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scales, self.counts, self.spare = [2.0, 3.0], {"calls": 0}, []
+        self.lstm, self.conv = nn.LSTM(3, 3), nn.Conv1d(1, 1, 3, padding=1, padding_mode="reflect")
+
+    def forward(self, x):
+        self.counts["calls"] += 1
+        del self.spare
+        assert not hasattr(self, "spare")
+        self.spare = [x.dim()]
+        x = self.conv(self.lstm(x[None])[0])[0]
+        return torch.cond(x.sum() > 0, lambda x: x * self.scales[0], lambda x: x * self.scales[1], (x,))
+
+
+def case_an_export_beside_a_thread_treats_its_own_containers_as_plain_torch_does():
+    net = KeepsContainers()
+    plain = torch.export.export(net, (X,))
+    guard.install()
+    torch._dynamo.reset()
+    for _ in range(2):
+        assert in_thread(torch.export.export, net, (X,)).graph_module.code == plain.graph_module.code
+        assert (net.counts, net.spare) == ({"calls": 0}, [])
+    net.scales[:] = [5.0, 5.0]
+    assert torch.allclose(torch.export.export(net, (X,)).module()(X), net(X))
+
+
 def case_a_call_that_began_before_the_export_waits_too():
     guard.install()
     net = Net()
