@@ -192,7 +192,7 @@ def schedules(lab: Workbench) -> Results:
 
 @slow
 def schedules_by_patch(lab: Workbench) -> Results:
-    options: dict[str, Any] = {"remedy": "guard", "schedules": 200, "stop_after": 1, "shrink": 0}
+    options: dict[str, Any] = {"remedy": "guard", "schedules": 100, "stop_after": 1, "shrink": 0}
     patches = [patch for patch in guard.status() if patch not in OUT_OF_SCHEDULES_REACH]
     return lab.gather(lab.study("schedules", skip=[patch], **options) for patch in patches)
 
