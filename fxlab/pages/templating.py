@@ -33,7 +33,8 @@ def templates() -> jinja2.Environment:
 
 def _markdown(text: str, page: str = "") -> Markup:
     # Each id gets its page's name, or ids would collide in the single file.
-    return Markup(re.sub(r'(<h\d id=")', rf"\g<1>{page}-", _PERMALINK.sub("", markdown2html_mistune(text))))
+    markup = _PERMALINK.sub("", markdown2html_mistune(text))
+    return Markup(re.sub(r'(<h\d id="|<a href="#)', rf"\g<1>{page}-", markup))
 
 
 def _contents(page: Any) -> list[tuple[str, str]]:

@@ -19,7 +19,7 @@ from fxlab.results.privacy import scrub
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 # The throughput notebook takes nearly as long as all the rest, so test_throughput.py runs it, smaller.
 RUN = [path.stem for path in NOTEBOOKS if path.stem != "07_throughput"]
-COMMAND = ["report", "--device", "cpu", *RUN]
+COMMAND = ["report", *RUN, "--profile", "quick", "--device", "cpu"]
 
 
 @pytest.fixture(scope="module")
