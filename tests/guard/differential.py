@@ -12,6 +12,7 @@ import logging
 import os
 import random
 import re
+import sys
 import tempfile
 import threading
 import traceback
@@ -219,10 +220,11 @@ def observe(make, way):
 
 
 def start_arm(guarded, work, alone):
-    file = tempfile.TemporaryFile("w+")  # noqa: SIM115
+    file, log = tempfile.TemporaryFile("w+"), tempfile.TemporaryFile("w+")  # noqa: SIM115
     if pid := os.fork():
-        return pid, file
+        return pid, file, log
     try:
+        os.dup2(log.fileno(), 2)  # or the other arm's chatter would bury this one's traceback
         faulthandler.enable()
         faulthandler.dump_traceback_later(1500, exit=True)
         if guarded:
@@ -230,12 +232,25 @@ def start_arm(guarded, work, alone):
             assert "cannot apply" not in {status.state for status in guard.status().values()}
         if not alone:  # the guard treats Python's generator differently beside other threads
             threading.Thread(target=heartbeat, daemon=True).start()
-        json.dump({name: observe(make, way) for name, make, way in work}, file)
+        seen = {}
+        for name, make, way in work:
+            print(name, file=sys.stderr)
+            seen[name] = observe(make, way)
+        json.dump(seen, file)
         file.flush()
+        os._exit(0)
     except BaseException:
         traceback.print_exc()
     finally:
-        os._exit(0)
+        os._exit(1)
+
+
+def finish_arm(pid, file, log):
+    if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
+        log.seek(0)
+        sys.exit(f"An arm ended with status {status}:\n{log.read()[-20000:]}")
+    file.seek(0)
+    return json.load(file)
 
 
 def heartbeat():
@@ -265,12 +280,9 @@ if __name__ == "__main__":
     work += [
         (f"autotuning inductor: {name}", make, "autotuning inductor") for name, make in AUTOTUNED.items()
     ]
-    arms = []
-    for pid, file in [start_arm(guarded, work, options.alone) for guarded in (False, True)]:
-        os.waitpid(pid, 0)
-        file.seek(0)
-        arms.append(json.load(file))
-    plain, guarded = arms
+    arms = [start_arm(guarded, work, options.alone) for guarded in (False, True)]
+    plain = finish_arm(*arms[0])
+    guarded = finish_arm(*arms[1])
     differences = {n: first_difference(plain[n][1], guarded[n][1]) for n in plain if plain[n] != guarded[n]}
     ran = {
         way: sum(ran for name, (ran, _) in plain.items() if name.startswith(f"{way}:")) for way in ALL_WAYS

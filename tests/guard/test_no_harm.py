@@ -22,7 +22,7 @@ def test_torchs_own_programs_cannot_tell_that_the_guard_is_there(each_torch, tmp
     path = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(tmp_path)])}
     command = [ROOT / "tests" / "guard" / "differential.py", f"--every={every}", *company]
     done = run_python(each_torch.python, *command, env=path, timeout=1600)
-    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     assert found["differences"] == {}
     assert len(found["models"]) == (3 if each_torch.python == sys.executable and not company else 0)
