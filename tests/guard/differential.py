@@ -225,6 +225,8 @@ def start_arm(guarded, work, alone):
         return pid, file, log
     try:
         os.dup2(log.fileno(), 2)  # or the other arm's chatter would bury this one's traceback
+        # After a fork, torch rebuilds its thread pool with no lock. Autograd's threads would race to do it.
+        torch.set_num_threads(1)
         faulthandler.enable()
         faulthandler.dump_traceback_later(1500, exit=True)
         if guarded:

@@ -141,6 +141,7 @@ def _run(schedule: Schedule) -> dict[str, Any]:
     with tempfile.TemporaryFile("w+") as answer, tempfile.TemporaryFile("w+") as stacks:
         if not (child := os.fork()):
             try:
+                torch.set_num_threads(1)  # rebuilds the pool after the fork, before threads can race to do it
                 faulthandler.enable(stacks)
                 faulthandler.dump_traceback_later(HANG_SECONDS, exit=True, file=stacks)
                 json.dump(_judge(schedule), answer)
