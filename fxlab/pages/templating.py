@@ -32,9 +32,9 @@ def templates() -> jinja2.Environment:
 
 
 def _markdown(text: str, page: str = "") -> Markup:
-    # Each id gets its page's name, or ids would collide in the single file.
+    # Each anchor, and each link to one, gets its page's name, or anchors would collide in the single file.
     markup = _PERMALINK.sub("", markdown2html_mistune(text))
-    return Markup(re.sub(r'(<h\d id="|<a href="#)', rf"\g<1>{page}-", markup))
+    return Markup(re.sub(r'( id="|<a name="| href="#)', rf"\g<1>{page}-", markup))
 
 
 def _contents(page: Any) -> list[tuple[str, str]]:
