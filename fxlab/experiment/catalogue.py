@@ -23,13 +23,14 @@ SCHEDULES_PER_RELEASE = 5000
 ACTIVITIES = ("compile", "backward", "trace", "export")
 # What a GPU can add, most valuable first. On a CPU the same list is a rehearsal.
 FOR_GPUS = (
-    "attention-check",
     "forced-drafters",
+    "ktok-s",
+    "attention-check",
     "guarded-matrix",
     "guarded-training",
-    "ktok-s",
     "eager-and-hunt",
     "cuda-graphs",
+    "ktok-s-static",
     "same-numbers",
 )
 # No step of a random schedule uses what these patches change: GPUs, Triton, export.load or fullgraph=True.
@@ -208,15 +209,20 @@ def flag_by_version(lab: Workbench) -> Results:
 
 
 @slow
-def ktok_s(lab: Workbench) -> Results:
+def ktok_s(lab: Workbench, dynamic: str = "auto") -> Results:
     """In small groups, so that each fits a GPU's memory. The guard is in every one, for the ratios."""
     groups = [["force-compile", "lock-every-call", "processes"], STRATEGIES[:3], STRATEGIES[3:]]
     runs = (
-        lab.bench(_both_ways(["guard", *group])[half], workload="attention", slices=6, seed=seed)
-        for half in (slice(4), slice(4, None))
+        lab.bench(["guard", *group], workload="attention", slices=6, seed=seed, dynamic=dynamic)
         for seed, group in enumerate(groups)
     )
     return lab.gather(itertools.chain.from_iterable(runs), "bench")
+
+
+@slow
+def ktok_s_static(lab: Workbench) -> Results:
+    """A recording of its own, because one that is cut off is lost whole."""
+    return ktok_s(lab, dynamic="false")
 
 
 @slow

@@ -16,7 +16,7 @@ from ..results import Result, Results
 from ..results.privacy import scrub
 from .batch import as_list, collect
 from .dflash.devices import resolve
-from .hazards import HAZARDS
+from .hazards import HAZARDS, NEED_NO_GPU
 
 ENTRY = "experiment.hazards.trial:perform"
 SENT_FILE = "<dynamic-code>"  # the file name that cloudpickle gives a function
@@ -58,11 +58,14 @@ def run(
     if not isinstance(timeout, (int, float)) or not timeout > 0:
         raise FxlabError(f"timeout must be a positive number of seconds, not {timeout!r}")
     runner = runner_for(torch, python)
+    device = resolve(device, len(runner.environment["gpus"]))
+    if hazard in NEED_NO_GPU:
+        device = "cpu"  # which hides the host's GPUs from the experiment
     arguments = {
         "hazard": hazard,
         "remedy": sendable(remedy, runner),
         "when": when,
-        "device": (device := resolve(device, len(runner.environment["gpus"]))),
+        "device": device,
         "patience": timeout / 4,
         "one_thread": one_thread,
         "hazard_options": hazard_options or {},

@@ -38,6 +38,8 @@ HAZARDS = {
     "cudagraph-tls": "devices",
     "cudagraph-step": "devices",
 }
+# These make fake tensors on GPUs that a host may lack. Where CUDA works, torch would touch the real devices.
+NEED_NO_GPU = ("limit-across-gpus",)
 # For each of the guard's patches, the hazards that it is there to stop.
 NEEDED_FOR = {
     "tracing_flag": ["compile-vs-call", "compile-vs-compile"],
