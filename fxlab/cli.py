@@ -76,14 +76,15 @@ def _parser() -> argparse.ArgumentParser:
 
     matrix = command("matrix", "force each known race (a hazard) under each proposed fix (a remedy)")
     matrix.add_argument("--hazard", metavar="ID", help="default: all", **several)
-    matrix.add_argument("--remedy", metavar="ID", help="default: all", **several)
+    remedy = "an id, or a FILE.py of your own that has an install()"
+    matrix.add_argument("--remedy", metavar="ID", help=f"{remedy}; default: all", **several)
     matrix.add_argument("--repeat", type=int, default=1, metavar="N")
     matrix.add_argument("--json", action="store_true", help="print one JSON object")
     device(matrix)
     interpreter(matrix, **several)
 
     bench = command("bench", "measure speed, in thousands of tokens a second, under each proposed fix")
-    bench.add_argument("--remedy", metavar="ID", **several)
+    bench.add_argument("--remedy", metavar="ID", help=remedy, **several)
     bench.add_argument("--workload", choices=("train", "attention"), help="default: train")
     bench.add_argument(
         "--forced", action="store_true", help="force the race between the threads, and time nothing"

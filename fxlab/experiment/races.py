@@ -7,6 +7,7 @@ import os
 import platform
 import re
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from ..errors import FxlabError, require_choice, require_count
@@ -20,7 +21,7 @@ from .hazards import HAZARDS, NEED_NO_GPU
 
 ENTRY = "experiment.hazards.trial:perform"
 SENT_FILE = "<dynamic-code>"  # the file name that cloudpickle gives a function
-RemedyLike = str | Callable[[], object]
+RemedyLike = str | os.PathLike[str] | Callable[[], object]
 
 
 def run(
@@ -41,7 +42,8 @@ def run(
 
     Args:
         hazard: the race's id, such as "compile-vs-call".
-        remedy: an id such as "guard", or a function of no arguments that patches the process.
+        remedy: an id such as "guard", a function of no arguments that patches the process, or the path
+            of a .py file whose install() does.
         torch, python: another release of torch, or another interpreter, to run on.
         device: "auto", "cpu" or "cuda".
         when: the moment at which the remedy is applied: "before-import", "after-import" or "after-wrap".
@@ -72,14 +74,14 @@ def run(
         "remedy_options": remedy_options or {},
     }
     fresh = fresh or when == "before-import"
-    found = runner.call(ENTRY, arguments, timeout=timeout, fresh=fresh, printed=callable(remedy))
+    found = runner.call(ENTRY, arguments, timeout=timeout, fresh=fresh, printed=remedy not in REMEDIES)
 
     def control() -> Result:
         # nested-trace is meant to raise, so a trace that is not meant to takes its place.
         alone = {"one_thread": True, "hazard": "trace-vs-module" if hazard == "nested-trace" else hazard}
         return runner.call(ENTRY, {**arguments, **alone}, timeout=timeout, fresh=fresh)
 
-    if callable(remedy) and _is_its_own_error(remedy, found, control):
+    if remedy not in REMEDIES and _is_its_own_error(remedy, found, control):
         found.update(
             outcome="invalid", remedy_raised=True, detail=f"the remedy itself raised: {found.detail}"
         )
@@ -136,10 +138,9 @@ def matrix(
     return collect(pending, len(trials), environments[0], "matrix", progress)
 
 
-def _is_its_own_error(remedy: Callable[[], object], found: Result, control: Callable[[], Result]) -> bool:
+def _is_its_own_error(remedy: RemedyLike, found: Result, control: Callable[[], Result]) -> bool:
     """A race's error starts in torch, and may pass through the remedy. Its own starts nearer to it, or
     needs no threads."""
-    from ..processes.pickling import file_of
     from ..tools.triage.signatures import signature_of
 
     if found.outcome not in ("crash", "wrong") or not found.tracebacks:
@@ -150,13 +151,21 @@ def _is_its_own_error(remedy: Callable[[], object], found: Result, control: Call
         re.findall(r'File "(.*)", line', text.partition("from user code")[0])
         for text in found.tracebacks.values()
     ]
-    own = {SENT_FILE, scrub(file_of(remedy))}
+    own = {SENT_FILE, scrub(_file_of(remedy))}
     ours_or_torchs = [
         [file for file in files if file in own or file.startswith("torch/")] for files in stacks
     ]
     if any(own.intersection(files[-1:]) for files in ours_or_torchs):
         return True
     return control().outcome == "crash"
+
+
+def _file_of(remedy: RemedyLike) -> str:
+    if callable(remedy):
+        from ..processes.pickling import file_of
+
+        return file_of(remedy)
+    return os.path.abspath(os.path.expanduser(remedy))
 
 
 def _validate(hazard: str, remedy: RemedyLike) -> None:
@@ -167,8 +176,12 @@ def _validate(hazard: str, remedy: RemedyLike) -> None:
 def _validate_remedy(remedy: RemedyLike) -> None:
     if remedy == "processes":
         raise FxlabError("the remedy 'processes' has no threads to race; try it with `fxlab bench`")
-    if not callable(remedy):
-        require_choice("remedy", remedy, REMEDIES)
+    if callable(remedy):
+        return
+    if not str(remedy).endswith(".py"):
+        require_choice("remedy", remedy, (*REMEDIES, "processes (for bench)", "FILE.py"))
+    elif not os.path.isfile(_file_of(remedy)):
+        raise FxlabError(f"cannot open the remedy {str(remedy)!r}: no such file")
 
 
 def takes_functions(runner: Runner) -> bool:
@@ -177,13 +190,16 @@ def takes_functions(runner: Runner) -> bool:
 
 
 def remedy_name(remedy: RemedyLike) -> str:
-    return remedy if isinstance(remedy, str) else getattr(remedy, "__name__", type(remedy).__name__)
+    if callable(remedy):
+        return getattr(remedy, "__name__", type(remedy).__name__)
+    path = Path(remedy)
+    return path.name if path.stem in (*REMEDIES, "processes") else path.stem  # guard.py is not our guard
 
 
 def sendable(remedy: RemedyLike, runner: Runner) -> str | bytes:
     _validate_remedy(remedy)
-    if isinstance(remedy, str):
-        return remedy
+    if not callable(remedy):
+        return str(remedy) if remedy in REMEDIES else _file_of(remedy)
     from ..processes.pickling import send  # only a function needs cloudpickle
 
     if not takes_functions(runner):

@@ -22,6 +22,7 @@ from ..results.showing import say
 from .batch import as_list, collect
 from .dflash.devices import resolve
 from .dflash.settings import DYNAMIC, PROFILES, SIZES, WORKLOADS, Settings, fitted
+from .races import RemedyLike, remedy_name, sendable
 
 REMEDIES = (*registry.REMEDIES, "processes")
 DEFAULT_REMEDIES = ("none", "force-compile", "lock-every-call", "eager", "guard", "processes")
@@ -32,7 +33,7 @@ MEMORY_EVERY_SECONDS = 0.5
 
 
 def bench(
-    remedies: str | Iterable[str] | None = None,
+    remedies: RemedyLike | Iterable[RemedyLike] | None = None,
     *,
     workload: str = "train",
     device: str = "auto",
@@ -49,7 +50,7 @@ def bench(
     """Measure Ktok/s under each remedy. The remedies take turns, so the machine's drift hits them all alike.
 
     Args:
-        remedies: ids, such as "guard" or "processes". By default, six common ones.
+        remedies: as for fxlab.run, or "processes". By default, six common ones.
         workload: "train" for the whole pipeline, or "attention" for flex attention's forward alone.
         device: "auto", "cpu" or "cuda".
         profile: "quick", or "full" for more repeats and more timed slices.
@@ -88,15 +89,15 @@ def compare(
     require_choice("profile", profile, PROFILES)
     repeat = EFFORT[profile]["repeat"] if repeat is None else repeat
     require_count("repeat", repeat)
-    for arm in arms:
-        require_choice("remedy", arm["remedy"], REMEDIES)
     require_compiler()
     runner = runner_for(torch, python)
     planned = []
     for arm in arms:
         given = {"slices": EFFORT[profile]["slices"], **common, **arm}
         remedy = given.pop("remedy")
-        planned.append(_Arm(remedy, given.pop("arm", remedy), make_settings(runner, given)))
+        sent = remedy if remedy == "processes" else sendable(remedy, runner)
+        name = remedy_name(remedy)
+        planned.append(_Arm(name, sent, given.pop("arm", name), make_settings(runner, given)))
         if remedy != "guard" and (given.get("own_rng") or given.get("release_gil")):
             raise FxlabError(f"own_rng and release_gil are options of the guard, and not of {remedy!r}")
         if remedy == "processes" and (given.get("forced") or given.get("serial")):
@@ -142,6 +143,7 @@ def kernel_cache(runner: Runner, settings: Settings) -> str:
 
 class _Arm(NamedTuple):
     remedy: str
+    sent: str | bytes
     label: str
     settings: Settings
 
@@ -205,7 +207,7 @@ def _start(runner: Runner, server: ForkServer, arm: _Arm, empty_folder: str, tim
         filling.wait()
         if not filling.succeeded():
             return filling
-    return Job(server, ENTRY, {"settings": settings, "folder": folder, "remedy": arm.remedy}, timeout)
+    return Job(server, ENTRY, {"settings": settings, "folder": folder, "remedy": arm.sent}, timeout)
 
 
 def _result(runner: Runner, arm: _Arm, job: Job, memory: _Peak) -> Result:

@@ -27,7 +27,7 @@ class Workbench:
     ) -> None:
         self.profile = profile
         self._runner = runner_for(torch, python)
-        self.environment = self._runner.environment
+        self.python, self.environment = self._runner.python, self._runner.environment
         self.torch: str = self.environment["torch"]
         self.device = resolve(device, len(self.environment["gpus"]))
         self.takes_functions = races.takes_functions(self._runner)
@@ -58,11 +58,11 @@ class Workbench:
     def run(self, hazard: str, remedy: races.RemedyLike = "none", **options: Any) -> Result:
         """Force one `hazard` under one `remedy`, with fxlab.run's `options`: run("rng-rewind", "guard")."""
         options.setdefault("device", self.device)
-        return self._done(races.run(hazard, remedy, python=self._runner.python, **options))
+        return self._done(races.run(hazard, remedy, python=self.python, **options))
 
     def script(self, script: str | Path, remedy: races.RemedyLike = "none", **options: Any) -> Result:
         """Run a `script`, given as a path or as text, under a `remedy`: script(Path("job.py"), "guard")."""
-        return self._done(scripts.run_script(script, remedy, python=self._runner.python, **options))
+        return self._done(scripts.run_script(script, remedy, python=self.python, **options))
 
     def check_job(self, script: str | Path, own_rng: bool = False) -> Results:
         """Run `fxlab check` on the file `script`, in that file's own folder: check_job("~/jobs/train.py").
@@ -72,25 +72,23 @@ class Workbench:
         from ..tools.check.runs import check
 
         path = Path(script).expanduser().absolute()
-        return self._done(check([path.name], python=self._runner.python, folder=path.parent, own_rng=own_rng))
+        return self._done(check([path.name], python=self.python, folder=path.parent, own_rng=own_rng))
 
     def matrix(self, hazards: Any = None, remedies: Any = None, **options: Any) -> Results:
         """Force each of `hazards` under each of `remedies`, like fxlab.matrix: matrix(remedies="guard")."""
         options.setdefault("device", self.device)
-        return self._whole(races.matrix(hazards, remedies, python=self._runner.python, **options))
+        return self._whole(races.matrix(hazards, remedies, python=self.python, **options))
 
-    def bench(
-        self, arms: Iterable[str | dict[str, Any]], repeat: int = 1, timeout: float = 900, **settings: Any
-    ) -> Results:
+    def bench(self, arms: Iterable[Any], repeat: int = 1, timeout: float = 900, **settings: Any) -> Results:
         """Measure Ktok/s for each of `arms`, `repeat` times, such as bench(["guard", "eager"], slices=2).
 
-        An arm is a remedy's id, or a dict with `remedy`, a label `arm`, and values that override `settings`.
+        An arm is a remedy, or a dict with `remedy`, a label `arm`, and values that override `settings`.
         """
-        spelt_out = [{"remedy": arm} if isinstance(arm, str) else arm for arm in arms]
+        spelt_out = [arm if isinstance(arm, dict) else {"remedy": arm} for arm in arms]
         common = {"device": self.device, **settings}
         return self._whole(
             throughput.compare(
-                spelt_out, common, self.profile, python=self._runner.python, repeat=repeat, timeout=timeout
+                spelt_out, common, self.profile, python=self.python, repeat=repeat, timeout=timeout
             )
         )
 

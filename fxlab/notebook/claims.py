@@ -1,6 +1,6 @@
 """Check what a notebook's text says against what its cells found."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ..experiment.shipped_results import recording
 from ..pages.notes import note
@@ -13,6 +13,7 @@ class Claims:
     """The methods of `lab` that judge a result."""
 
     torch: str
+    _fail: Callable[[str], None]
 
     def check(self, text: str, holds: object) -> None:
         """Show `text` with a tick if `holds` is true, and raise if not: check("it died", died)."""
@@ -36,8 +37,10 @@ class Claims:
         if holds and quiet:
             return
         version = (torch or self.torch).partition("+")[0]
-        if holds or version == PROSE_TORCH:
+        if holds:
             self.check(text, holds)
+        elif version == PROSE_TORCH:
+            self._fail(f"This does not hold on torch {version}: {text}")
         else:
             note(f"Not so on torch {version}: {text}", ok=False)
 
@@ -64,8 +67,8 @@ class Claims:
                     f"{result.hazard}, {result.remedy}: not {expected} but {result.outcome}: {result.detail}"
                 )
         if surprises:
-            raise AssertionError(f"Unexpected on torch {self.torch}:\n" + "\n".join(surprises))
-        if new:
+            self._fail(f"Unexpected on torch {self.torch}:\n" + "\n".join(surprises))
+        elif new:
             note(
                 f"Not checked: {new} of these {len(found)} have no recorded outcome on torch {self.torch}.",
                 ok=False,

@@ -12,11 +12,13 @@ from typing import Any
 from IPython.display import display
 
 from .. import plots
+from ..errors import file_errors
 from ..experiment import catalogue
 from ..experiment.shipped_results import gpu_recording, recording
 from ..experiment.workbench import Workbench
 from ..pages.notes import note
 from ..results import RESULTS_VARIABLE, Result, Results
+from ..results.baseline import CHANGE, Baseline, store
 from . import cells, parameters
 from .claims import PROSE_TORCH, Claims
 from .tables import table
@@ -25,13 +27,52 @@ GPU_COLUMNS = ("arm", "threads", "device", "outcome", "survivors", "output_error
 
 
 class Lab(Workbench, Claims):
-    def __init__(self, profile: str, device: str, torch_version: str, python: str, **own: str | Path) -> None:
-        parameters.validate(
-            {"profile": profile, "device": device, "torch_version": torch_version, "python": python, **own}
-        )
-        cells.follow(self._keep_finished)
+    """Takes a notebook's parameters. Its results are filed under the name `notebook`."""
+
+    def __init__(
+        self,
+        profile: str,
+        device: str,
+        torch_version: str,
+        python: str,
+        results_folder: str = "",
+        baseline: str = "",
+        notebook: str = "unnamed",
+        **own: str | Path,
+    ) -> None:
+        own.update(python=python, results_folder=results_folder, baseline=baseline)
+        parameters.validate({"profile": profile, "device": device, "torch_version": torch_version, **own})
+        self._baseline = Baseline(baseline) if baseline else None
         super().__init__(profile, device, torch_version or None, python or None)
+        cells.follow(self._keep_finished)
         self.full, self.finished = profile == "full", self.gather([])
+        self._notebook = notebook
+        self._kept: dict[str, Results] = {}
+        self._failures: list[str] = []
+        self._folders = [Path(os.environ[RESULTS_VARIABLE])] if os.environ.get(RESULTS_VARIABLE) else []
+        if results_folder:
+            folder = Path(results_folder, f"torch-{self.torch}", notebook).expanduser().absolute()
+            with file_errors(f"results_folder: cannot make {folder}"):
+                folder.mkdir(parents=True, exist_ok=True)
+            self._folders.append(folder)
+
+    def _fail(self, text: str) -> None:
+        """With a baseline, the notebook goes on, so that everything is written and compared."""
+        if not self._baseline:
+            raise AssertionError(text)
+        note(text, ok=False)
+        self._failures.append(text)
+
+    def finish(self) -> None:
+        """In the last cell, show how the kept results differ from the baseline, and raise if they do."""
+        if not self._baseline:
+            return
+        summary, changes = self._baseline.compare(self._kept, [self._notebook], self.torch)
+        note(summary, ok=not changes)
+        if changes:
+            display(table(changes))
+        if changes or self._failures:  # papermill's log shows the error, and not the table
+            raise AssertionError("\n".join([summary, *map(CHANGE.format_map, changes), *self._failures]))
 
     def _keep_finished(self, results: list[Result]) -> None:
         self.finished = self.gather(results)
@@ -49,11 +90,12 @@ class Lab(Workbench, Claims):
         return f"<p><i>{html.escape(text)}</i></p>"
 
     def keep(self, name: str, results: Iterable[dict[str, Any]]) -> Results:
-        """Hand `results` to the report, as NAME.json and NAME.csv: keep("mine", [lab.run("rng-rewind")])."""
+        """Store `results` as NAME.json and NAME.csv for a report or a batch: keep("mine", results)."""
         kept = results if isinstance(results, Results) else self.gather(results)
-        if folder := os.environ.get(RESULTS_VARIABLE):
-            kept.header["recorded"] = kept.recorded
-            kept.save(Path(folder) / f"{name}.json")
+        kept.header.update(recorded=kept.recorded, notebook=self._notebook)
+        self._kept[name] = kept
+        for folder in self._folders:
+            store(kept, folder / f"{name}.json")
         return kept
 
     def recorded(self, name: str) -> Results:

@@ -8,7 +8,9 @@ WARM                    "process" or "cache": compile the first shape before the
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
+import os
+import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -62,10 +64,21 @@ class Remedy:
             raise Invalid(f"the remedy did not take: {summary(error)}") from error
 
 
-def load(remedy: str | bytes, when: str = "after-import", options: dict[str, Any] | None = None) -> Remedy:
-    """By id, or from a pickled function."""
-    if isinstance(remedy, str):
-        return Remedy(importlib.import_module(f"{__name__}.{remedy.replace('-', '_')}"), when, options or {})
-    from ..processes.pickling import receive  # only a function needs cloudpickle
+def load(remedy: str | bytes, when: str, options: dict[str, Any]) -> Remedy:
+    """By id, from the path of a file that has an install(), or from a pickled function."""
+    if remedy in REMEDIES:
+        return Remedy(importlib.import_module(f"{__name__}.{remedy}".replace("-", "_")), when, options)
+    # The user's code may import torch, so it is loaded only when its moment has come.
+    return Remedy(SimpleNamespace(patch=lambda **given: _users_function(remedy)(**given)), when, options)
 
-    return Remedy(SimpleNamespace(patch=lambda **given: receive(remedy)(**given)), when, options or {})
+
+def _users_function(remedy: str | bytes) -> Callable[..., object]:
+    if isinstance(remedy, bytes):
+        from ..processes.pickling import receive  # only a function needs cloudpickle
+
+        return receive(remedy)
+    sys.path.append(os.path.dirname(remedy))  # it may import the files beside it
+    spec: Any = importlib.util.spec_from_file_location("remedy_file", remedy)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.install

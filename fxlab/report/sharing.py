@@ -9,6 +9,7 @@ from typing import Any
 import nbformat
 
 from ..results import Results, load
+from ..results.baseline import store
 from ..results.privacy import scrub
 
 _TAG = re.compile(r"(<[^<>]*>)")
@@ -44,5 +45,4 @@ def share_results(folder: Path, command: str) -> None:
         kept = load(path)
         header = kept.header if kept.header.get("recorded") else {**kept.header, "command": command}
         shared = Results(scrub(list(kept), True), environment=kept.environment, header=scrub(header, True))
-        shared.save(path)
-        path.with_suffix(".csv").write_text(shared.to_csv(), encoding="utf-8", newline="")
+        store(shared, path)

@@ -42,7 +42,7 @@ def test_every_try_it_has_code_that_is_tested():
 @pytest.mark.parametrize("number", [pytest.param(number, marks=TIERS.get(number, [])) for number in SHOWS])
 def test_try_it(number, tmp_path):
     set_up = [cell for cell in cells(number) if cell.cell_type == "code"][:2]
-    (code,) = TRY_IT.findall(cells(number)[-1].source)
+    (code,) = TRY_IT.findall(cells(number)[-2].source)
     notebook = nbformat.v4.new_notebook(cells=[*set_up, nbformat.v4.new_code_cell(code)])
     notebook.metadata.language_info = {"name": "python"}
     nbformat.write(notebook, tmp_path / "try.ipynb")

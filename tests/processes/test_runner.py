@@ -257,3 +257,20 @@ def test_a_script_may_be_named_by_a_string(script):
     assert run_script(str(script("print('from the file')"))).printed == "from the file\n"
     with pytest.raises(fxlab.FxlabError, match="no such file"):
         run_script("absent.py")
+
+
+def test_a_file_is_a_remedy_by_its_install(script, tmp_path):
+    script("SWITCH = 'error_on_nested_fx_trace'", "beside.py")
+    fix = "import beside, torch\ndef install():\n    setattr(torch._dynamo.config, beside.SWITCH, False)"
+    files = [script(fix, "my-fix.py"), script("def install(): pass", "guard.py"), script("", "empty.py")]
+    found = fxlab.matrix("compile-vs-call", [files[0], str(files[1]), files[2]])
+    assert [(result.remedy, result.outcome) for result in found] == [
+        ("my-fix", "uncompiled"),
+        ("guard.py", "crash"),
+        ("empty", "invalid"),
+    ]
+    assert "no attribute 'install'" in found[2].detail
+    (timed,) = fxlab.bench(script("def install(): 1 / 0", "typo.py"), workload="attention", slices=0)
+    assert (timed.remedy, timed.arm, timed.outcome) == ("typo", "typo", "invalid")
+    with pytest.raises(fxlab.FxlabError, match="no such file"):
+        fxlab.bench(tmp_path / "absent.py")

@@ -9,7 +9,6 @@ STUDIES = (
     "failing_log",
     "fake_gpus",
     "generator_costs",
-    "imports",
     "overhead",
     "same_numbers",
     "schedules",
