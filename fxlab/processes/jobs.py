@@ -8,7 +8,6 @@ import json
 import os
 import pickle
 import shutil
-import signal
 import subprocess
 import tempfile
 import time
@@ -20,6 +19,7 @@ from ..errors import FxlabError
 from ..paths import PACKAGE
 from ..results.privacy import scrub
 from ..results.showing import say
+from .lifetime import signal_name
 
 START_SECONDS = 300
 OUTPUT_BYTES = 20_000
@@ -184,7 +184,7 @@ class Job:
         elif not status:
             outcome, detail = "killed", "the parent of the experiment's process died"
         elif int(status) < 0:
-            outcome, detail = "killed", f"the process died on {signal.Signals(-int(status)).name}"
+            outcome, detail = "killed", f"the process died on {signal_name(-int(status))}"
         else:
             outcome, detail = "killed", f"the process exited early, with status {status}"
         exited = {"exit_status": int(status)} if status.isdigit() else {}

@@ -308,3 +308,17 @@ def test_a_python_that_lost_the_guard_is_named_though_another_had_it(script, tmp
     script(f"{sys.executable} kept.py\nPYTHONPATH=$PWD {sys.executable} lost.py\n", "run.sh")
     said = fxlab("exec", "run.sh", cwd=tmp_path).stderr
     assert re.findall(r"runs without the guard: \S+ (.*?)\. ", said) == ["-E -c 1", "lost.py"]
+
+
+@pytest.mark.parametrize("words", [["job.py", "fxlab.yaml"], ["-m", "job", "runs/fxlab"], ["fxlab.job.py"]])
+def test_a_scripts_arguments_cannot_remove_the_guard(script, tmp_path, words):
+    for name in ("job.py", "fxlab.job.py"):
+        script("import torch, fxlab.guard; print(fxlab.guard.status()['module_calls'].state)", name)
+    assert fxlab("exec", sys.executable, *words, cwd=tmp_path).stdout == "applied\n"
+
+
+def test_a_scripts_arguments_cannot_hide_that_it_has_no_guard(script):
+    job = script(
+        "import subprocess, sys; subprocess.run([sys.executable, '-I', '-c', '1', '--use_inductor'])"
+    )
+    assert "runs without the guard" in fxlab("exec", job).stderr

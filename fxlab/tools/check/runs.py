@@ -21,6 +21,7 @@ from typing import Any
 from ...errors import FxlabError
 from ...processes import usage
 from ...processes.jobs import Job, wait_until
+from ...processes.lifetime import signal_name
 from ...processes.runner import Runner, runner_for
 from ...results import Result, Results, load
 from ...results.outcomes import summary
@@ -126,29 +127,28 @@ def _run(
         "PATH": search,
         "PYTHONFAULTHANDLER": "1",
         "PYTHONUNBUFFERED": "1",
-        "WORLD_SIZE": "1" if "RANK" in os.environ else None,  # this check is no rank of a larger job
         # A hit in either graph cache skips the trace, and so the race. The two runs share only kernels.
         "TORCHINDUCTOR_CACHE_DIR": str(path.parent / "cache"),
         "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
         "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
     }
+    if "RANK" in os.environ:
+        variables["WORLD_SIZE"] = "1"  # this check is no rank of a larger job
     arguments = {"command": command, "variables": variables, "folder": str(folder or os.getcwd())}
     with runner.server(fresh=True) as server:
-        job = Job(server, "tools.exec.commands:become_fxlab", arguments, timeout=0)  # _wait decides
+        job = Job(server, "tools.check.keeper:keep", arguments, timeout=0)  # _wait decides
         try:
             ending = _wait(job, path, seconds, tell)
             stacks = _stacks(path)
             if ending:
-                _stop(job, mark, signal.SIGTERM if ending == "time" else signal.SIGKILL)
-            wait_until(job.ended, STOP_SECONDS)
+                _stop(job, mark, signal.SIGTERM)
         except KeyboardInterrupt:
             tell(f"asking the job to stop. It has {STOP_SECONDS} s; press Ctrl-C again to kill it")
             _stop(job, mark, signal.SIGINT)
-            wait_until(job.ended, STOP_SECONDS)
             raise
         finally:
             _stop(job, mark, signal.SIGKILL)
-        status, printed = job.read("status"), without_escape_codes(job.printed())
+        status, printed = job.read("exit") or job.read("status"), without_escape_codes(job.printed())
         log = shutil.move(job.folder / "log", path.with_suffix(".log"))
     if not path.exists():
         raise FxlabError(f"the job did not start: {printed.strip() or status}")
@@ -183,18 +183,23 @@ def _add_what_the_output_shows(run: verdicts.Run, log: Any, printed: str) -> Non
 
 
 def _stop(job: Job, mark: str, number: int) -> None:
-    """Signal every process of the job, including those that have left its session."""
-    root = int(job.read("pid") or -1) if not job.ended() else -1
-    for pid in {*usage.family(root), *usage.started_with(f"{HOLD_VARIABLE}={mark}")}:
+    """Signal every process of the job, even those that have left its session, and give them time to end."""
+    keeper = int(job.read("pid") or -1)
+
+    def processes() -> set[int]:
+        return {*usage.family(keeper), *usage.started_with(f"{HOLD_VARIABLE}={mark}")} - {keeper}
+
+    for pid in processes():
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
+    wait_until(lambda: not processes(), STOP_SECONDS, poll=0.05)
 
 
 def _wait(job: Job, path: Path, seconds: float | None, tell: Callable[[str], None]) -> str:
     """Why the job has to be stopped: "time", "hang" or "idle". Nothing if it ended by itself."""
     end, cpu = time.monotonic() + (seconds or math.inf), deque[float](maxlen=IDLE_SECONDS)
     for elapsed in itertools.count(1):
-        if wait_until(job.ended, min(1, end - time.monotonic())):
+        if wait_until(lambda: bool(job.read("exit")) or job.ended(), min(1, end - time.monotonic())):
             break
         if _stacks(path):
             time.sleep(0.5)  # for the rest of them
@@ -224,11 +229,7 @@ def _failure(run: verdicts.Run, ending: str, status: str, processes: list[Result
     if run["dead_threads"]:
         return errors[-1] if errors else "a thread died"
     if not ending and status != "0":
-        how = (
-            f"died on {signal.Signals(-int(status)).name}"
-            if status[:1] == "-"
-            else f"exited with status {status}"
-        )
+        how = f"died on {signal_name(-int(status))}" if status[:1] == "-" else f"exited with status {status}"
         return "; its last line: ".join([f"it {how}", *text.own_output(run)[-1:]])
     exits = [f"in a child, {c.detail}" for c in processes[1:] if c.detail.startswith("the script exited")]
     deaths = [death for process in processes for death in process.dead_children]

@@ -107,7 +107,13 @@ def join_as_child() -> None:
     """A child that never imports torch is left alone, and so is one that is itself an fxlab command."""
     lost_pythons.mark_as_reached()
     plan, command = Plan.inherited(), sys.orig_argv[1:]
-    if plan and not any(
-        os.path.basename(word) == "fxlab" or word.startswith("fxlab.") for word in command[:3]
-    ):
+    if plan and not _is_fxlab_itself():
         once_torch_is_imported(lambda: patch_torch(plan, watch(plan, command, is_child=True)))
+
+
+def _is_fxlab_itself() -> bool:
+    """Only the program counts, and never its arguments. Python has not yet put a module's name in argv."""
+    if sys.argv[0] == "-m":
+        module = sys.orig_argv[-len(sys.argv)].removeprefix("-m")
+        return module.partition(".")[0] == "fxlab"
+    return os.path.basename(sys.argv[0]) == "fxlab"

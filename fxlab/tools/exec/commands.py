@@ -5,9 +5,7 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import sys
-from typing import NoReturn
 
 from ...errors import FxlabError, file_errors
 
@@ -42,11 +40,3 @@ def _for_a_file(path: str, arguments: list[str]) -> list[str] | None:
     if names_an_interpreter and not path.endswith(".py"):
         return [*shlex.split(os.fsdecode(first_line[2:])), path, *arguments]  # it need not be executable
     return [shutil.which("bash") or "sh", path, *arguments] if path.endswith(SHELL_SUFFIXES) else None
-
-
-def become_fxlab(command: list[str], variables: dict[str, str | None], folder: str) -> NoReturn:
-    """A user's job needs an interpreter of its own, in which it is the one to import torch."""
-    environment = {**os.environ, **{name: value for name, value in variables.items() if value}}
-    os.chdir(folder)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it, and the job would too
-    os.execve(sys.executable, [sys.executable, "-m", "fxlab", *command], environment)

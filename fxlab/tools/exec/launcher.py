@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...results.showing import say
 from ..watch.plan import Plan
@@ -20,9 +20,6 @@ from .arming import once_torch_is_imported, patch_torch, watch
 from .commands import command_line
 from .lost_pythons import HOW_IT_IS_LOST, mark_as_reached
 from .supervisor import run_command
-
-if TYPE_CHECKING:
-    pass
 
 
 def launch(

@@ -20,7 +20,7 @@ HOW_IT_IS_LOST = (
     "fxlab reaches a Python 3.11 or later through PYTHONPATH, when it imports torch. In a launch script, "
     "write `PYTHONPATH=$PWD:$PYTHONPATH`, and start Python without -E, -I or -S."
 )
-INDUCTORS_HELPERS = re.compile("_inductor|LoadLibrary")  # they run none of the job's code
+INDUCTORS_HELPERS = re.compile(r"torch[/.]_inductor[/.]|cdll\.LoadLibrary")  # they run no code of the job's
 
 commands: list[str] = []  # those of the lost Pythons, for the watcher's record
 _judged: set[int] = set()

@@ -5,7 +5,6 @@ A signal that is sent to us alone must be passed on. One that is sent to the pro
 a witness in the group: a second child, which holds its signals until we ask whether it has one too.
 """
 
-import contextlib
 import os
 import queue
 import signal
@@ -14,10 +13,12 @@ import sys
 import time
 
 from ...errors import file_errors
-from ...processes.lifetime import die_with_parent
+from ...processes.lifetime import die_with_parent, signal_name
 from . import lost_pythons
 
-PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+# Two cannot be caught. Job control acts on the whole process group, and SIGCHLD is about our own children.
+NOT_PASSED_ON = ("SIGKILL", "SIGSTOP", "SIGTSTP", "SIGTTIN", "SIGTTOU", "SIGCONT", "SIGCHLD")
+IGNORED_BY_PYTHON = ("SIGPIPE", "SIGXFSZ")
 DELIVERY_SECONDS = 0.1  # a scheduler signals a job's processes one after another
 LOOK_SECONDS = 0.25  # importing torch takes longer, so no Python that does so is missed
 WITNESS = """
@@ -30,9 +31,7 @@ while asked := os.read(0, 1):
 def run_command(command: list[str]) -> int:
     """Return the exit status of `command`, which is negative if a signal killed it."""
     heard: queue.SimpleQueue[int] = queue.SimpleQueue()
-    # One that is ignored, as under nohup, stays so, and the command inherits that.
-    numbers = [signal.Signals[name] for name in PASSED_ON]
-    numbers = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]
+    numbers = list(filter(_is_passed_on, signal.valid_signals()))
     for number in [*numbers, signal.SIGCHLD]:
         signal.signal(number, lambda number, _: heard.put(number))
     with file_errors(f"cannot run {command[0]!r}"):
@@ -59,9 +58,16 @@ def run_command(command: list[str]) -> int:
     return child.returncode
 
 
+def _is_passed_on(number: int) -> bool:
+    """A signal that our caller ignores, as nohup does, stays ignored, and the command inherits that."""
+    if signal.getsignal(number) is signal.SIG_IGN:
+        return signal_name(number) in IGNORED_BY_PYTHON
+    return signal_name(number) not in NOT_PASSED_ON
+
+
 def _also_has(witness: subprocess.Popen[bytes], number: int) -> bool:
     assert witness.stdin and witness.stdout
     time.sleep(DELIVERY_SECONDS)
-    with contextlib.suppress(BrokenPipeError):  # if someone has killed it, we pass every signal on
+    if witness.poll() is None:  # if someone has killed it, we pass every signal on
         witness.stdin.write(bytes([number]))
     return witness.stdout.read(1) == bytes([number])

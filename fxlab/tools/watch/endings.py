@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import faulthandler
 import functools
 import os
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
+from ...processes.lifetime import signal_name
 
 ORDINARY_SIGNALS = ("SIGTERM", "SIGINT", "SIGPIPE")  # how a job stops a child that it no longer needs
 
@@ -100,10 +99,9 @@ class Endings:
         waitpid, handle = os.waitpid, subprocess.Popen._handle_exitstatus  # type: ignore[attr-defined]
 
         def note(pid: int, status: int) -> tuple[int, int]:
-            with contextlib.suppress(ValueError):  # a signal with no name
-                name = pid and os.WIFSIGNALED(status) and signal.Signals(os.WTERMSIG(status)).name
-                if name and name not in ORDINARY_SIGNALS:
-                    self.dead_children[pid] = f"a child process died on {name}"
+            name = pid and os.WIFSIGNALED(status) and signal_name(os.WTERMSIG(status))
+            if name and name not in ORDINARY_SIGNALS:
+                self.dead_children[pid] = f"a child process died on {name}"
             return pid, status
 
         os.waitpid = functools.wraps(waitpid)(lambda pid, options: note(*waitpid(pid, options)))
