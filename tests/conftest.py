@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from fxlab import triage
 from fxlab.processes.runner import runner_for
 
 ROOT = Path(__file__).parent.parent
@@ -62,6 +63,13 @@ def each_torch(request):
 
 def release(runner):
     return ".".join(runner.environment["torch"].split(".")[:2])
+
+
+def assert_triage_knows(tracebacks, folder):
+    """For a crash that the guard prevents, triage must name a hazard and advise the guard."""
+    (folder / "crash.log").write_text("\n".join(tracebacks))
+    found = triage(folder / "crash.log")
+    assert any(each.hazards and "fxlab.guard.install()" in each.advice for each in found), found
 
 
 def run_python(python, *arguments, timeout=300, **options):

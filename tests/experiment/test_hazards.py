@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from conftest import release
+from conftest import assert_triage_knows, release
 
 import fxlab
 from fxlab.experiment.hazards import HAZARDS
@@ -71,13 +71,15 @@ PORTABLE = [hazard for hazard in HAZARDS if hazard != "device-guard"]
 
 
 @pytest.mark.parametrize("hazard", PORTABLE)
-def test_unguarded(runner, hazard):
+def test_unguarded(runner, hazard, tmp_path):
     if release(runner) not in FAILURES:
         pytest.skip("no outcomes are written down for this release")
     result = fxlab.run(hazard, python=runner.python)
     assert result.outcome == {**EVERYWHERE, **FAILURES[release(runner)]}.get(hazard, "ok"), result.detail
     assert result.outcome != "crash" or re.search(ERRORS[hazard], result.detail), result.detail
     assert result.timeline or result.outcome == "unavailable"
+    if result.outcome == "crash":
+        assert_triage_knows(result.tracebacks.values(), tmp_path)
 
 
 @pytest.mark.parametrize("hazard", [*PORTABLE, "device-guard"])

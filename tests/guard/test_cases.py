@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from conftest import release
+from conftest import assert_triage_knows, release
 
 from fxlab import ledger
 from fxlab.experiment.scripts import cases, run_script
@@ -107,16 +107,20 @@ def test_passes_with_own_rng(each_torch, name):
 
 
 @pytest.mark.parametrize("name", sorted({*HARMLESS, *FIXED}))
-def test_plain(each_torch, name):
+def test_plain(each_torch, name, tmp_path):
     releases, expected = FIXED.get(name, ("", ""))
     said = failure(each_torch, name, "none")
     assert fails_with(said, expected) if release(each_torch) in releases else said == "", said
+    if said.startswith("crash"):
+        assert_triage_knows([said], tmp_path)
 
 
 @pytest.mark.parametrize("name", sorted(BY_CHANCE.keys() - {"fullgraph_warm_calls"}))
-def test_plain_by_chance(name):
+def test_plain_by_chance(name, tmp_path):
     """On the installed torch only, which does not count compiled frames."""
-    assert any(re.search(BY_CHANCE[name], failure(runner_for(), name, "none")) for _ in range(15))
+    runs = (failure(runner_for(), name, "none") for _ in range(15))
+    said = next((each for each in runs if re.search(BY_CHANCE[name], each)), "")
+    assert_triage_knows([said], tmp_path)
 
 
 @pytest.mark.parametrize("name", sorted(OPEN.keys() - {"reset_beside_calls"}))

@@ -1,5 +1,7 @@
 """The sample logs, their verdicts, and the forms in which logs really arrive."""
 
+import csv
+import io
 import json
 import re
 from pathlib import Path
@@ -8,13 +10,18 @@ LOGS = Path(__file__).parents[2] / "data" / "logs"
 
 # The verdict of each failure in a sample, and a hazard that each must name.
 EXPECTED = {
+    "cache_dropped": (["inconclusive"], "stale-graph"),
+    "concurrent_exports": (["thread-bug"], "trace-vs-trace"),
+    "graph_output_overwritten": (["inconclusive"], "cudagraph-step"),
+    "lookalike_optimizer_hits_limit": (["inconclusive"], "duplicate-compile"),
+    "truncated_while_written": (["thread-bug"], "trace-vs-module"),
     "capture_breaks_other_thread": (["thread-bug"] * 2, None),
     "limit_in_recompute": (["inconclusive"], "config-lost"),
     "failed_checkpoint_kills_neighbour": (["thread-bug"], None),
     "block_mask_beside_compile": (["thread-bug"], "mask-vs-compile"),
     "dynamo_switched_off": (["not-a-race"] * 2, None),
-    "rank_checkpoint_num_threads": (["inconclusive"], None),
-    "checkpoint_picks_other_graph": (["inconclusive"], None),
+    "rank_checkpoint_num_threads": (["inconclusive"], "recompute-vs-compile"),
+    "checkpoint_picks_other_graph": (["inconclusive"], "recompute-vs-compile"),
     "dataparallel_triton": (["thread-bug"], "triton-autotuner"),
     "rich_handler_padded": (["thread-bug"], "compile-vs-call"),
     "triton_allocator_unseen": (["not-a-race"], None),
@@ -44,7 +51,7 @@ BAR = " 42%|████▏     | 42/100 [00:04<00:05,  9.87it/s, loss=0.31]"
 
 
 def sample(name):
-    return (LOGS / f"{name}.log").read_text()
+    return (LOGS / f"{name}.log").read_text().lstrip("\0")
 
 
 def each_line(change):
@@ -92,6 +99,9 @@ TEXT_FORMS = {
     "double-spaced": each_line(lambda n, line: f"{line}  \n"),
     "json lines": each_line(lambda n, line: json.dumps({"log": line + "\n", "stream": "stderr"})),
     "json field": lambda text: json.dumps({"level": "error", "exc_info": text}) + "\n",
+    "syslog, one message": lambda text: (
+        "Mar  1 10:00:00 gpu-7 python[812]: " + text.replace("\n", "#012") + "\n"
+    ),
     "colour": each_line(coloured),
     "bar redrawn": each_line(lambda n, line: f"\r{BAR}\r{BAR}\r\x1b[K{line}"),
     "bar glued": each_line(lambda n, line: f"\r{BAR}{line}" if n % 3 != 1 else line),
@@ -103,6 +113,26 @@ TEXT_FORMS = {
     "windows paths": lambda text: re.sub(r'"/[^"]*"', lambda m: '"C:' + m[0][1:].replace("/", "\\"), text),
     "other line numbers": lambda text: re.sub(r"line \d+", "line 1024", text),
     "no last newline": str.rstrip,
+}
+
+
+def as_csv(columns, cells=str.splitlines, **dialect):
+    def export(text):
+        writer = csv.DictWriter(table := io.StringIO(), columns, extrasaction="ignore", **dialect)
+        writer.writeheader()
+        for n, cell in enumerate(cells(text)):
+            writer.writerow({"time": f"2026-03-01 10:00:{n % 60:02}", "message": cell, "host": "gpu-7"})
+        return table.getvalue()
+
+    return export
+
+
+CSV_FORMS = {
+    "message last": as_csv(["time", "host", "message"]),
+    "message between": as_csv(["time", "message", "host"]),
+    "message first, all quoted": as_csv(["message", "time"], quoting=csv.QUOTE_ALL),
+    "semicolons": as_csv(["time", "message", "host"], delimiter=";"),
+    "one cell": as_csv(["time", "message", "host"], lambda text: [text.rstrip()]),
 }
 BYTE_FORMS = {
     "utf-8": str.encode,

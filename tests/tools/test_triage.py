@@ -485,3 +485,88 @@ def test_every_wording_of_a_checkpoints_error(read, message, verdict):
     error = f"torch.utils.checkpoint.CheckpointError: torch.utils.checkpoint: {message}"
     (found,) = read(printed(error, MAIN, ("/env/torch/utils/checkpoint.py", "unpack_hook")))
     assert (found.verdict, "not in the log" in found.reason) == (verdict, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("lookalike_optimizer_hits_limit", "tensor 'params[0]' size mismatch at index 1"),
+        ("cache_dropped", "L['self'].history"),
+        ("rank_checkpoint_num_threads", "GLOBAL_STATE changed: num_threads"),
+    ],
+)
+def test_the_advice_starts_from_the_cause_that_the_log_prints(name, cause):
+    (found,) = triage(LOGS / f"{name}.log")
+    assert found.advice.startswith("Line ") and found.advice.index(cause) < found.advice.index("fxlab.guard")
+
+
+def test_each_warning_of_the_limit_has_its_own_reason(read):
+    warning = sample("lookalike_optimizer_hits_limit").partition("Traceback")[0]
+    first, second = read(warning + warning.replace("params[0]", "weights"))
+    assert "params[0]" in first.advice and "weights" in second.advice
+
+
+@pytest.mark.parametrize(
+    "quoted",
+    [
+        ' File "/app/a.py", line 3, in f\n    work()',
+        '   File "/app/a.py", line 3, in f\n  File "/env/eval_frame.py", line 9, in compile_wrapper',
+        '\n  File "/env/torch/_dynamo/eval_frame.py", line 9, in compile_wrapper\n    work()',
+    ],
+)
+def test_an_error_whose_message_quotes_a_frame_is_read(read, quoted):
+    (found,) = read(printed(f"ValueError: it was made at:{quoted}", THREAD, WORK))
+    assert (found.verdict, found.error[:26]) == ("unknown", "ValueError: it was made at")
+
+
+def test_an_error_whose_message_is_a_traceback_is_read(read):
+    found = read(printed("ValueError: a worker failed: " + printed(FX_ERROR, THREAD, CHECK), MAIN))
+    assert [each.verdict for each in found] == ["unknown", "thread-bug"]
+
+
+@pytest.mark.parametrize(
+    "banner", ["Fatal Python error: Bus error", "Windows fatal exception: stack overflow"]
+)
+@pytest.mark.parametrize("header", ["Current thread 0x7f", "Current thread 0x7f [trainer]", "Stack"])
+def test_a_dump_is_read_under_each_of_faulthandlers_headers(read, banner, header):
+    stack = f"""{header} (most recent call first):
+  File "/env/torch/_subclasses/fake_tensor.py", line 1446 in __enter__
+  File "/env/torch/_dynamo/convert_frame.py", line 1827 in _compile
+"""
+    (died,) = read(f"{banner}\n\n{stack}")
+    assert (died.error, "fake_tensor.py" in died.evidence[-1]) == (banner, True)
+    assert [found.verdict for found in read(f"Fatal Python error: Segmentation fault\n\n{stack}")] == [
+        "thread-bug"
+    ]
+    assert [found.error for found in read(stack)] == ["hang"]
+
+
+def test_an_error_that_is_logged_and_then_raised_is_one_finding_for_each_thread(read):
+    logged, raised = printed(FX_ERROR, FORWARD, CHECK), printed(FX_ERROR, THREAD, FORWARD, CHECK)
+    assert [found.verdict for found in read(logged * 2 + raised * 2)] == ["thread-bug"] * 2
+    assert len(read(printed("KeyError: 1", WORK) + printed("KeyError: 2", THREAD, WORK))) == 2
+
+
+def test_an_export_inside_this_threads_own_export_is_no_race(read):
+    error = "AssertionError: ProxyTorchDispatchMode slot already occupied by <mode>"
+    (found,) = read(printed(error, MAIN, TRACE, FORWARD, ("/env/torch/_ops.py", "_set_mode_pre_dispatch")))
+    assert found.verdict == "not-a-race"
+
+
+@pytest.mark.parametrize("shift", range(4))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_no_cut_through_a_character_makes_a_log_binary(read, shift, encoding):
+    result = read(b"\0" * 9 + ("x" * shift + "█🔥" * 3000 + "\n" + VICTIM).encode(encoding))
+    assert ([found.verdict for found in result], result.problems) == (["thread-bug"], [])
+
+
+def test_a_log_that_was_truncated_while_written_has_the_verdict_of_its_text():
+    assert [found.verdict for found in triage(LOGS / "truncated_while_written.log")] == ["thread-bug"]
+
+
+def test_a_zip_of_a_folder_that_holds_one_log_is_that_log(tmp_path):
+    with zipfile.ZipFile(tmp_path / "logs.zip", "w") as archive:
+        archive.mkdir("logs")
+        archive.writestr("__MACOSX/logs/._run.log", "a Mac adds this")
+        archive.writestr("logs/run.log", VICTIM)
+    assert [found.verdict for found in triage(tmp_path / "logs.zip")] == ["thread-bug"]

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from log_forms import (
     BYTE_FORMS,
+    CSV_FORMS,
     EXPECTED,
     LOGS,
     TEXT_FORMS,
@@ -56,6 +57,13 @@ def test_every_sample_is_listed():
 def test_text_forms_keep_the_verdict(read, form):
     for name in EXPECTED:
         assert_as_listed(read(TEXT_FORMS[form](sample(name))), name)
+
+
+@pytest.mark.parametrize("form", CSV_FORMS)
+def test_a_csv_export_keeps_the_verdict(tmp_path, form):
+    for name in EXPECTED:
+        (tmp_path / "run.csv").write_text(CSV_FORMS[form](sample(name)), newline="")
+        assert_as_listed(triage(tmp_path / "run.csv"), name)
 
 
 @pytest.mark.parametrize("form", BYTE_FORMS)

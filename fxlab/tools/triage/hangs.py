@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from .judge import Finding
+from .line_patterns import FATAL
 from .pytest_layout import Line
 from .signatures import GUARD
 from .tracebacks import READ_AHEAD_LINES
@@ -29,19 +30,20 @@ class Hangs:
 
     def passing(self, source: Iterable[Line]) -> Iterator[Line]:
         for number, line in source:
-            is_banner = "Fatal Python error" in line or ("Timeout (" in line and line.endswith(")!"))
+            is_fatal, is_timeout = bool(FATAL.search(line)), "Timeout (" in line and line.endswith(")!")
+            is_banner = is_fatal or is_timeout
             if self.wanted_until and (number > self.wanted_until or is_banner):
                 yield from self._end()
             thread = _THREAD.search(line) if "hread " in line else None
             frame = _FRAME.search(line) if ".py" in line and ", in " not in line else None
             if is_banner or thread or (frame and (self._thread or frame[0].startswith("File"))):
                 self.wanted_until = number + READ_AHEAD_LINES
-                self._is_fatal |= "Fatal Python error" in line and "Aborted" not in line
+                self._is_fatal |= is_fatal and "Aborted" not in line
                 self._thread = (thread[3] or thread[2] or thread[1]) if thread else self._thread
                 self._in_backward |= bool(frame and _BACKWARD.search(frame[0]))
                 if frame and _INSIDE.search(frame[0]) and len(self._inside) < 100:
                     self._inside.setdefault(self._thread, (number, frame[0]))
-            if is_banner and "Timeout (" in line:
+            if is_timeout:
                 self._timeout = [(number, line)]
             else:
                 yield number, line

@@ -4,13 +4,14 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from . import signatures as known
-from .line_patterns import TORN_TYPE
+from .line_patterns import FATAL, TORN_TYPE
 from .signatures import Signature, Verdict, signature_of
 from .tracebacks import MAX_QUOTED_CHARACTERS, Frame, Quote, Traceback
 
-_NEEDS_A_TRACER = (known.FX_CHECK, known.FOREIGN_MODULE, known.LOST_PATCHER)
+_CAUSES = {each: re.compile(each.cause) for each in known.SIGNATURES if each.cause}
 _ORDER = ("thread-bug", "not-a-race", "inconclusive", "unknown")
 _TORCH = re.compile(r"/torch/(?:_\w+|fx|nn|utils)/")
 
@@ -30,6 +31,13 @@ class Finding:
     advice: str
 
 
+class Told(NamedTuple):
+    """A finding, with its frames as one text, by which to recognise it if the log tells it again."""
+
+    finding: Finding
+    frames: str = ""
+
+
 @dataclass(frozen=True)
 class _Ruling:
     verdict: Verdict
@@ -37,6 +45,7 @@ class _Ruling:
     advice: str
     hazards: tuple[str, ...] = ()
     frames: tuple[Frame, ...] = ()
+    cause: tuple[Quote, ...] = ()
 
 
 _UNKNOWN = _Ruling(
@@ -56,6 +65,10 @@ _ONLY_THE_WRAPPER = replace(
 
 def _is_trace(frame: Frame) -> bool:
     return frame.function == "trace" and frame.path.endswith("/fx/_symbolic_trace.py")
+
+
+def _has_trace(chain: list[Traceback]) -> bool:
+    return any(map(_is_trace, _stack(chain)))
 
 
 def _is_pool_worker(frame: Frame) -> bool:
@@ -101,6 +114,12 @@ def _thread(chain: list[Traceback]) -> str | None:
     return chain[0].thread or ("MainThread" if on_main else None)
 
 
+def _signature(each: Traceback) -> Signature | None:
+    if any(known.VALUE_CHANGED.raised_in(frame.path, frame.function) for frame in each.frames):
+        return known.VALUE_CHANGED
+    return signature_of(each.exception.text) if each.exception else None
+
+
 class _Tangle:
     """What can be known about tracebacks that were printed together, whichever of them owns each line."""
 
@@ -111,7 +130,7 @@ class _Tangle:
         for chain in self.chains:
             while chain[-1] in effects:
                 chain.append(effects[chain[-1]])
-        self.signatures = {each: signature_of(each.exception.text) for each in tracebacks if each.exception}
+        self.signatures = {each: _signature(each) for each in tracebacks}
         self.frames = sorted((f for each in tracebacks for f in each.frames), key=lambda f: f.quote.line)
         self.shuffled = any(each.shuffled for each in tracebacks)
         # A known message with no frames is only being logged again; other headless ends lost their start.
@@ -124,30 +143,31 @@ class _Tangle:
             other.has_header and other in members for each in tracebacks for other in each.interrupts
         )
         self.unclaimed = [f for f in self.frames if _may_raise(f)]
-        self.tracing = self._who_is_tracing()
 
-    def _who_is_tracing(self) -> dict[Traceback, bool | None]:
-        """By each chain's first traceback, whether its thread was tracing; None if the log cannot tell."""
-        own = {chain[0]: any(map(_is_trace, _stack(chain))) for chain in self.chains}
-        if not self.mixed:
-            return {
-                chain[0]: own[chain[0]] or (None if _lacks_callers(chain) else False) for chain in self.chains
-            }
-        if self.lost_a_start:
-            return {}
-        # Count instead: failures beyond the number of `trace` frames cannot all have had one.
+    def was_tracing(self, chain: list[Traceback]) -> bool | None:
+        """Whether the thread that printed `chain` was itself tracing, or None if the log cannot tell."""
+        if self.mixed:
+            return None if self.lost_a_start else self._was_tracing_by_count(chain)
+        if _has_trace(chain):
+            return True
+        return None if _lacks_callers(chain) else False
+
+    def _was_tracing_by_count(self, chain: list[Traceback]) -> bool | None:
+        """In mixed output a `trace` frame may be any thread's. But two frames cannot serve three failures.
+
+        So hand the frames out to the failures that depend on one, to the likeliest owner first.
+        """
+        failures = [each for each in self.chains if each[0].has_header]
+        claimants = [each for each in failures if self._depends_on_a_trace(each)]
+        claimants.sort(key=lambda c: (self.signatures[c[0]] is not known.LOST_PATCHER, not _has_trace(c)))
         traces = sum(map(_is_trace, self.frames))
-        headed = [chain for chain in self.chains if chain[0].has_header]
-        suspects = [c for c in headed if any(self.signatures.get(each) in _NEEDS_A_TRACER for each in c)]
-        suspects.sort(key=lambda c: (self.signatures.get(c[0]) is not known.LOST_PATCHER, not own[c[0]]))
-        no_other_owner = len(suspects) == len(headed) or traces >= len(headed)
-        hidden = any(each.has_gap or each.awaits_effect for chain in headed for each in chain)
-        return {
-            chain[0]: (no_other_owner or (own[chain[0]] and not self.shuffled) or None)
-            if rank < traces
-            else (None if hidden else False)
-            for rank, chain in enumerate(suspects)
-        }
+        if chain not in claimants[:traces]:
+            return False if all(map(_is_whole, [chain, *failures])) else None
+        no_other_owner = len(claimants) == len(failures) or traces >= len(failures)
+        return True if no_other_owner or (_has_trace(chain) and not self.shuffled) else None
+
+    def _depends_on_a_trace(self, chain: list[Traceback]) -> bool:
+        return any(self.signatures[each] in (*known.NEED_A_TRACER, known.LOST_PATCHER) for each in chain)
 
     def take_raising_frame(self, each: Traceback, signature: Signature) -> Frame | None:
         candidates = each.frames[-1:]
@@ -177,35 +197,41 @@ class Judge:
 
     def note_stated_cause(self, number: int, line: str) -> None:
         """Remember a `line` that gives the real cause of a later error."""
-        for signature, pattern in known.STATED_CAUSES.items():
-            if "- " in line and (cause := pattern.search(line[-2000:])):
+        for signature, pattern in _CAUSES.items():
+            if cause := pattern.search(line[-2000:]):
                 self._causes.append((signature, Quote(number, cause[0][:MAX_QUOTED_CHARACTERS])))
 
-    def _with_stated_cause(self, listed: _Ruling, signature: Signature | None, line: int) -> _Ruling:
-        causes = [quote for of, quote in self._causes if of is signature and quote.line <= line]
-        if not causes:
-            return listed
-        frames = (Frame("", "", causes[-1]), *listed.frames)
-        said = f"Line {causes[-1].line} says: {causes[-1].text.removeprefix('- ')}"
-        if signature is known.NO_FRAMES:
-            reason = f"Dynamo had already skipped a function, and raises this on each later call. {said}"
-            if "disabled" in said:
-                return _Ruling("not-a-race", reason, known.SKIPPED_FRAMES.advice, (), frames)
-            # It may have been another function that was skipped.
-            return _Ruling("inconclusive", reason, known.SKIPPED_FRAMES.advice, listed.hazards, frames)
-        reason = f"A function was compiled again, so the recompute probably picked another graph. {said}"
-        advice = "Keep what that guard tests the same in the forward and the backward pass. " + listed.advice
-        return replace(listed, reason=reason, advice=advice, frames=frames)
+    def _with_stated_cause(self, ruling: _Ruling, signature: Signature | None, error: Quote) -> _Ruling:
+        """A cause is printed before its error, but after dynamo's warning about the recompile limit."""
+        causes = [quote for of, quote in self._causes if of is signature]
+        if error.text.startswith("hit config."):
+            cause = next((quote for quote in causes if quote.line >= error.line), None)
+        else:
+            cause = next((quote for quote in reversed(causes) if quote.line <= error.line), None)
+        if not (signature and cause):
+            return ruling
+        said = f"Line {cause.line} says: {cause.text.removeprefix('- ').rstrip('.')}."
+        ruling = replace(ruling, cause=(cause,), advice=f"{said} {signature.given_cause} {ruling.advice}")
+        if signature is not known.NO_FRAMES:
+            return ruling
+        reason = f"Dynamo had already skipped a function, and raises this on each later call. {said}"
+        ruling = replace(ruling, reason=reason, advice=f"{said} {known.SKIPPED_FRAMES.advice}")
+        if "disabled" in said:
+            return replace(ruling, verdict="not-a-race", hazards=())
+        return replace(ruling, verdict="inconclusive")  # it may have been another function that was skipped
 
-    def findings(self, tracebacks: list[Traceback]) -> Iterator[Finding]:
+    def findings(self, tracebacks: list[Traceback]) -> Iterator[Told]:
         tangle = _Tangle(tracebacks)
         for chain in tangle.chains:
             rulings = [(each, ruling) for each in chain if (ruling := self._rule(tangle, chain, each))]
             # A chain is one failure, told by its best link; but mixed logs may chain two threads' failures.
             rulings.sort(key=lambda pair: (_ORDER.index(pair[1].verdict), not pair[1].hazards, -pair[0].line))
             for rank, (each, ruling) in enumerate(rulings):
+                if each.exception:
+                    ruling = self._with_stated_cause(ruling, tangle.signatures[each], each.exception)
                 if rank == 0 or (tangle.mixed and ruling.verdict == "thread-bug"):
-                    yield self._finding(chain, each, ruling)
+                    frames = "" if tangle.mixed else "".join(f.path + f.function for f in _stack(chain))
+                    yield Told(self._finding(chain, each, ruling), frames)
 
     def _finding(self, chain: list[Traceback], each: Traceback, ruling: _Ruling) -> Finding:
         quotes = [frame.quote for frame in ruling.frames or each.frames[-1:]]
@@ -218,17 +244,21 @@ class Judge:
             hazards=ruling.hazards,
             error=each.exception.text if each.exception else "",
             reason=ruling.reason,
-            evidence=tuple(f"{line}: {text}" for line, text in sorted(quotes)),
+            evidence=tuple(f"{line}: {text}" for line, text in sorted([*ruling.cause, *quotes])),
             advice=ruling.advice,
         )
 
     def _rule(self, tangle: _Tangle, chain: list[Traceback], each: Traceback) -> _Ruling | None:
         if not each.exception:
+            if not each.has_header and tangle.chains[0][0].has_header:
+                return None  # these frames are quoted in the message before them
             wrappers = tuple(frame for frame in each.frames if frame.function == "compile_wrapper")
             if wrappers:
                 return replace(_ONLY_THE_WRAPPER, frames=wrappers[-1:])
             return _NO_EXCEPTION if each.has_header or any(map(_may_raise, each.frames[-1:])) else None
         signature = tangle.signatures[each]
+        if signature is known.VALUE_CHANGED:
+            return _as_listed(signature, ())
         if signature is known.RECOMPILE_LIMIT:
             if self.release == 11:
                 return _as_listed(known.LIMIT_WITH_SHARED_CONFIG, ())
@@ -263,7 +293,7 @@ class Judge:
             return replace(_NO_EXCEPTION, reason="Another thread's output may have torn the message off.")
         if each.lost_cause:
             return replace(_NO_EXCEPTION, reason="The exception that caused this one is not in the log.")
-        if not each.has_header and each.exception.text.startswith("Fatal"):
+        if not each.has_header and FATAL.match(each.exception.text):
             return replace(
                 _NO_EXCEPTION, reason="The process died, and the log has no stack for that thread."
             )
@@ -290,9 +320,9 @@ class Judge:
             self._broken_at = self._broken_at or listed.frames[0].quote.line
         if signature is known.PATCH_REENTERED:
             return _rule_patch(listed, stack, whole=not tangle.lost_a_start and _is_whole(chain))
-        if signature not in (known.FX_CHECK, known.FOREIGN_MODULE):
-            return self._with_stated_cause(listed, signature, listed.frames[0].quote.line)
-        tracing = tangle.tracing.get(chain[0])
+        if signature not in known.NEED_A_TRACER:
+            return listed
+        tracing = tangle.was_tracing(chain)
         if tracing is None:
             reason = (
                 "Whether this thread was itself tracing cannot be told: its callers are cut off, or mixed "
@@ -300,8 +330,8 @@ class Judge:
             return _in_doubt(listed, reason + "with another thread's.")
         if tracing:
             listed = replace(listed, frames=(*[f for f in stack if _is_trace(f)][-1:], *listed.frames))
-            if signature is known.FX_CHECK:
-                reason = "This thread is itself tracing, and called a compiled function."
+            if signature is not known.FOREIGN_MODULE:
+                reason = "This thread is itself tracing, and called a compiled function or began an export."
                 return _Ruling("not-a-race", reason, known.TRACE_THE_ORIGINAL, (), listed.frames)
             return _rule_unregistered_module(listed, _thread(chain) == "MainThread" and not self._broken_at)
         if self._broken_at:

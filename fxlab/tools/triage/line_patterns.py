@@ -8,17 +8,18 @@ _NOISE = re.compile(
     r"(?:\x1b|\\u001b|\\x1b|#033)\[[0-?]*[ -/]*[@-~]"  # colours and cursor moves, also as loggers escape them
     r"|\x1b\][^\x07\x1b]{0,2000}(?:\x07|\x1b\\)"  # titles and links
     r"| ?\[repeated \d{1,9}x across cluster\](?: \(Ray deduplicates.{0,400})?"
-    r"|[\x00-\x08\x0b-\x1f\x7f\ufeff\u200b]"
+    r"|#015|[\x00-\x08\x0b-\x1f\x7f\ufeff\u200b]"
 )
 _PROGRESS_BAR = re.compile(r" {0,2}\d{1,3}%\|[^|]{0,300}\|[^\]]{0,300}\]")
 _WATCHERS_OWN = "fxlab watch: "  # it quotes errors and a culprit's frames, and neither is a new failure
 _JSON_ESCAPE = re.compile(r'\\([n"\\]|u003[ce])')
 _UNESCAPED = {"n": "\n", "u003c": "<", "u003e": ">"}
 
+FATAL = re.compile("(?:Fatal Python error|Windows fatal exception): ")
 # Repeats are bounded throughout, so that no line costs more than a constant times its length.
 _NAME = r"[\w.<>]{1,200}"
 PART = re.compile(
-    r"(?=[TEFCDh\[])(?:"
+    r"(?=[TEFCDSWh\[])(?:"
     r"(?P<header>Traceback \(most recent call last\))"
     r"|(?P<thread>Exception in thread ?)"
     rf'|(?P<frame>File \\?"(?P<path>[^"]{{1,500}}?)\\?"'
@@ -27,8 +28,9 @@ PART = re.compile(
     r"|(?P<cell>Cell In ?\[[\d ]{0,9}\], line \d{1,9}(?:, in (?P<cell_function>\w{1,200}))?)"
     r"|(?P<link>The above exception was the direct cause|During handling of the above exception)"
     r"|(?P<gap>\[\.\.\. skipping hidden)"
-    r"|(?P<fatal>Fatal Python error: .{0,200}|Timeout \(\d{1,9}:[\d:.]{1,20}\)!)"
-    r"|(?P<current>Current thread (?P<address>0x[0-9a-f]{1,16}))"
+    rf"|(?P<fatal>{FATAL.pattern}.{{0,200}})"
+    r"|(?P<timeout>Timeout \(\d{1,9}:[\d:.]{1,20}\)!)"
+    r"|(?P<current>Current thread (?P<address>0x[0-9a-f]{1,16})|Stack \(most recent call first\))"
     r"|(?P<limit>hit config\.\w{0,20}(?:recompile|cache_size)_limit \(\d{1,9}\))"
     r")"
 )
@@ -43,6 +45,7 @@ EXCEPTION = re.compile(
     rf"(?:\w{{0,80}}{_SUFFIX}|(?:[\w<>]{{1,80}}\.){{1,9}}_?[A-Z][a-z]\w{{0,80}})(?=: |:?$)"
 )
 EXCEPTION_ANYWHERE = re.compile(rf"(?<![\w.\"'])(?<![a-z] )[\w.]{{1,120}}{_SUFFIX}(?=: |$)")
+WITH_MESSAGE = re.compile(rf"{EXCEPTION.pattern}: \S")
 # Python writes a type and its message separately, so another thread's indented text can come between them.
 TORN_TYPE = re.compile(r"[\w.]+(?::?$|:  |: [\^~:])")
 ANY_NAME = re.compile(r"[\w.]{1,200}(?=: |$)")
@@ -61,8 +64,9 @@ class Prefix(NamedTuple):
 
 
 def clean(raw: str) -> list[str]:
-    """The text of a line; several lines if it holds a traceback escaped in a JSON string."""
-    if not raw.isprintable() or "[" in raw:
+    """The text of a line; several lines if it holds a traceback escaped in a JSON string, or by syslog."""
+    raw = raw.replace("#011", "\t").replace("#012", "\n").replace('""', '"')  # a CSV doubles its quotes
+    if not raw.isprintable() or "[" in raw or "#015" in raw:
         raw = _NOISE.sub("", raw).replace("\xa0", " ").replace("\t", "    ")
     if "%|" in raw:
         raw = _PROGRESS_BAR.sub("", raw)

@@ -1,18 +1,22 @@
 """Turn a log of any size into numbered lines, skipping those that are far from any failure."""
 
 import codecs
+import csv
+import io
 import itertools
+import json
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from typing import IO, Any
 from zipfile import ZipFile
 
 BLOCK_SIZE = 1 << 18
 MAX_LINE_CHARACTERS = 1 << 16
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
-# Every failure starts with a line that holds one of these.
+# Every failure, and every cause that is logged before one, starts with a line that holds one of these.
 _OPENERS = (
     "File ",
     "Error",
@@ -26,7 +30,10 @@ _OPENERS = (
     "Timeout (",
     "hit config.",
     "__recompiles]",
+    "] Name: ",
 )
+_CONTROL_CODE = re.compile("[\x01-\x06\x0e-\x1a]")  # one character in seven of packed data
+_ZIP_CLUTTER = re.compile(r"/$|^__MACOSX/|\.DS_Store$")
 _RELEASE = re.compile(r"(?i)torch(?:[ _.]*version[_'\"]*)?[ =:'\"-]{1,4}v?2\.(\d\d)\b")
 
 
@@ -47,7 +54,8 @@ class LogFile:
         A carriage return ends a line too, but lines are numbered as `grep -n` numbers them.
         """
         number, start = 1, ""
-        for block in self._whole_lines():
+        blocks = self._whole_lines()
+        for block in _out_of_csv(blocks) if re.search(r"(?i)\.csv(\.\w+)?$", self.path) else blocks:
             if len(start) < BLOCK_SIZE:
                 named = set(_RELEASE.findall(start := start + block))
                 self.release = int(named.pop()) if len(named) == 1 else None
@@ -60,6 +68,8 @@ class LogFile:
             number += block.count("\n")
         if not start:
             raise UnreadableLog("the log is empty")
+        if len(_CONTROL_CODE.findall(start)) > len(start) / 20:
+            raise UnreadableLog("binary data, not a log. A packed log needs its suffix, such as .gz")
 
     def _shortened(self, number: int, line: str) -> str:
         if len(line) <= MAX_LINE_CHARACTERS:
@@ -86,26 +96,44 @@ def _ends_of(line: str, length: int) -> str:
     return " ".join([line[:length], *(opener for opener in _OPENERS if opener in line), line[-length:]])
 
 
+def _out_of_csv(blocks: Iterator[str]) -> Iterator[str]:
+    """Each row as text. The message is the column with the most spaces, and the rest become its prefix."""
+    first, spaces = next(blocks), Counter[int]()
+    delimiter = max(",;\t", key=first.partition("\n")[0].count)
+    lines = (line for block in itertools.chain([first], blocks) for line in io.StringIO(block, newline=""))
+    try:
+        for cells in csv.reader(lines, delimiter=delimiter):
+            spaces.update({column: cell.count(" ") for column, cell in enumerate(cells)})
+            columns = sorted(range(len(cells)), key=lambda column: column == spaces.most_common(1)[0][0])
+            yield " ".join(cells[column] for column in columns) + "\n"
+    except csv.Error as error:
+        raise UnreadableLog(f"{error}; pass it on standard input to read it as plain text") from error
+
+
 def _text_of(path: str) -> Iterator[str]:
-    """The text in blocks. We open the file ourselves, so that fsspec cannot take its path for a URL."""
-    import charset_normalizer
+    """The text in blocks, without NULs: truncating a log that is being written leaves a run of those."""
+    try:
+        with ExitStack() as stack:
+            file = _unpacked(path, sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb")))
+            head = file.read(4096).lstrip(b"\0")
+            blocks = itertools.chain([head], iter(lambda: file.read1(BLOCK_SIZE), b""))
+            for text in codecs.iterdecode(blocks, json.detect_encoding(head), errors="ignore"):
+                yield text.replace("\0", "")
+    except ModuleNotFoundError:
+        raise  # the command names what to install
+    except Exception as error:  # each kind of archive has errors of its own
+        raise UnreadableLog(str(getattr(error, "strerror", None) or error)) from error
+
+
+def _unpacked(path: str, file: IO[bytes]) -> Any:
+    """We open the file ourselves, so that fsspec, which comes with torch, cannot take its path for a URL."""
     from fsspec.compression import compr  # type: ignore[import-untyped]
     from fsspec.utils import infer_compression  # type: ignore[import-untyped]
 
-    try:
-        with ExitStack() as stack:
-            file = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
-            packing = infer_compression(path)
-            if packing == "zip" and len(ZipFile(file).namelist()) != 1:  # fsspec would read only the first
-                raise ValueError("this zip does not hold exactly one file; unpack it, and name each log")
-            unpacked = compr[packing](file, mode="r")
-            head = unpacked.read(4096)
-            match = charset_normalizer.from_bytes(head, cp_isolation=ENCODINGS).best()
-            # No encoding matches a log that has one stray byte, so that alone does not make a file binary.
-            if not match and b"\0" in head:
-                raise ValueError("binary data, not a log. A packed log needs its suffix, such as .gz")
-            blocks = itertools.chain([head], iter(lambda: unpacked.read1(BLOCK_SIZE), b""))
-            for text in codecs.iterdecode(blocks, match.encoding if match else "utf_8", errors="ignore"):
-                yield text.replace("\0", "")  # truncating a log that is being written leaves a run of these
-    except Exception as error:  # each kind of archive has errors of its own
-        raise UnreadableLog(str(getattr(error, "strerror", None) or error)) from error
+    if (packing := infer_compression(path)) != "zip":
+        return compr[packing](file, mode="r")
+    archive = ZipFile(file)
+    names = [name for name in archive.namelist() if not _ZIP_CLUTTER.search(name)]
+    if len(names) != 1:
+        raise ValueError("this zip does not hold exactly one file; unpack it, and name each log")
+    return archive.open(names[0])

@@ -1,5 +1,6 @@
 """Read logs from end to end, within fixed limits."""
 
+import math
 import os
 import re
 from collections import Counter
@@ -8,17 +9,17 @@ from dataclasses import replace
 
 from ...errors import FxlabError
 from .hangs import Hangs
-from .judge import Finding, Judge
+from .judge import Finding, Judge, Told
 from .line_patterns import clean
 from .log_file import MAX_LINE_CHARACTERS, LogFile, UnreadableLog
 from .pytest_layout import Line, Reports
 from .result import Triage
 from .signatures import BROKEN_CAPTURE, CAPTURE_MET_A_THREAD, signature_of
-from .tracebacks import MAX_TANGLED_FRAMES, MAX_TANGLED_TRACEBACKS, Assembler
+from .tracebacks import MAX_TANGLED_FRAMES, MAX_TANGLED_TRACEBACKS, READ_AHEAD_LINES, Assembler
 
 # For each verdict, so that a flood of one error cannot hide a race that comes after it.
 MAX_FINDINGS_PER_VERDICT = 2500
-NEARBY_LINES = 300
+NEARBY_LINES, NEARBY_FINDINGS = 300, 20
 _WRAPS_ANOTHER = re.compile(r": Caught [\w.]+ in (?:replica|DataLoader|pin memory)|\(\d+ sub-exceptions?\)$")
 
 
@@ -40,11 +41,7 @@ def triage(*logs: str | os.PathLike[str]) -> Triage:
     for file in result.files:
         kept: list[Finding] = []
         counts: Counter[str] = Counter()
-        for finding in _findings(file, result):
-            if kept and _only_repeats(finding, kept[-1]):
-                continue
-            if kept and (_announces(kept[-1], finding) or _only_repeats(kept[-1], finding)):
-                counts[kept.pop().verdict] -= 1
+        for finding in _each_once(_findings(file, result)):
             counts[finding.verdict] += 1
             if counts[finding.verdict] <= MAX_FINDINGS_PER_VERDICT:
                 kept.append(finding)
@@ -70,11 +67,30 @@ def _with_captures_settled(findings: list[Finding]) -> list[Finding]:
     ]
 
 
-def _announces(earlier: Finding, later: Finding) -> bool:
-    """Dynamo warns of the recompile limit before it raises. A wrapping error comes before its original."""
-    if earlier.error.startswith("hit config."):
+def _each_once(tellings: Iterator[Told]) -> Iterator[Finding]:
+    """Where a log tells one failure twice, keep the fuller telling."""
+    recent: list[Told] = []
+    for told in tellings:
+        if recent and _only_repeats(told.finding, recent[-1].finding):
+            continue
+        if earlier := next((each for each in reversed(recent) if _announces(each, told)), None):
+            recent.remove(earlier)
+        recent.append(told)
+        if len(recent) > NEARBY_FINDINGS:
+            yield recent.pop(0).finding
+    yield from (told.finding for told in recent)
+
+
+def _announces(first: Told, second: Told) -> bool:
+    earlier, later = first.finding, second.finding
+    if earlier.error.startswith("hit config."):  # dynamo warns of the recompile limit before it raises
         return not later.error.startswith("hit config.") and later.hazards == earlier.hazards
-    return bool(_WRAPS_ANOTHER.search(earlier.error)) and later.line - earlier.line < NEARBY_LINES
+    if later.line - earlier.line >= NEARBY_LINES:
+        return False
+    # An error that is logged and then raised again has gained callers, and may have another type.
+    has_grown = second.frames.endswith(first.frames) and len(second.frames) > len(first.frames) > 0
+    is_raised_again = has_grown and earlier.error.rpartition(": ")[2].strip("'") in later.error
+    return is_raised_again or bool(_WRAPS_ANOTHER.search(earlier.error)) or _only_repeats(earlier, later)
 
 
 def _only_repeats(logged: Finding, raised: Finding) -> bool:
@@ -85,7 +101,7 @@ def _only_repeats(logged: Finding, raised: Finding) -> bool:
     return is_bare and is_same and not is_warning and abs(logged.line - raised.line) < NEARBY_LINES
 
 
-def _findings(file: str, result: Triage) -> Iterator[Finding]:
+def _findings(file: str, result: Triage) -> Iterator[Told]:
     stream, assembler, judge = LogFile(file), Assembler(), Judge(file)
     reports, hangs = Reports(), Hangs(file)
 
@@ -100,19 +116,18 @@ def _findings(file: str, result: Triage) -> Iterator[Finding]:
             result.unread.append(file)
             result.problems.append(f"{file}: {error}")
 
-    def finished() -> Iterator[Finding]:
-        while assembler.ready:
+    def finished(up_to: float) -> Iterator[Told]:
+        while assembler.ready and assembler.ready[0][0].line < up_to:
             yield from judge.findings(assembler.ready.pop(0))
         while hangs.findings:
-            yield hangs.findings.pop(0)
+            yield Told(hangs.findings.pop(0))
 
     for number, line in hangs.passing(reports.as_python(cleaned())):
         judge.note_stated_cause(number, line)
         assembler.feed(number, line)
-        if assembler.ready or hangs.findings:
-            yield from finished()
+        yield from finished(number - READ_AHEAD_LINES)  # a cause may still follow the later ones
     assembler.finish()
-    yield from finished()
+    yield from finished(math.inf)
     if stream.first_long_line:
         result.problems.append(
             f"{file}: limit hit: only the two ends of lines over {MAX_LINE_CHARACTERS} characters were read "

@@ -9,7 +9,9 @@ Verdict = Literal["thread-bug", "not-a-race", "inconclusive", "unknown"]
 GUARD = "Start the program with `import fxlab.guard; fxlab.guard.install()`, or run `fxlab exec train.py`."
 WATCH = "To find the culprit thread, run `fxlab exec --watch --no-guard train.py`."
 RESTART = "Restart the process: overlapping traces leave torch broken until it exits."
-TRACE_THE_ORIGINAL = "Trace the function as it was before `torch.compile` wrapped it."
+TRACE_THE_ORIGINAL = (
+    "Trace the function as it was before `torch.compile` wrapped it, and export outside a trace."
+)
 WHOLE_LOG = "Run `fxlab triage` on the whole, unfiltered log."
 
 
@@ -27,6 +29,9 @@ class Signature:
     # Any program may raise it, so the message alone points at nothing.
     common: bool = False
     fixed_in: int = 0  # 13 if upgrading to torch 2.13 fixes it
+    # A log may print the cause near the failure. This finds it, and `given_cause` follows it in the advice.
+    cause: str = ""
+    given_cause: str = ""
 
     def raised_in(self, path: str, function: str) -> bool:
         return path.endswith(self.file) and (not self.functions or function in self.functions)
@@ -80,6 +85,9 @@ RECOMPILE_LIMIT = Signature(
     "Was the limit raised on another thread? Then set the config inside each worker, such as in a pool's "
     f"`initializer`. Do threads call the same function? {GUARD} "
     'Otherwise, find the cause of the recompiles with TORCH_LOGS="recompiles".',
+    cause=r"last reason: \S.*",
+    given_cause="Start there: if that really varies from call to call, one thread alone would hit the limit. "
+    "Keep it fixed, make it dynamic, or raise the limit. If it does not vary that much, look at the threads.",
 )
 LIMIT_WITH_SHARED_CONFIG = replace(
     RECOMPILE_LIMIT,
@@ -118,6 +126,7 @@ NO_FRAMES = Signature(
     "the count. (A function that dynamo was told to skip gives this message on every call.)",
     GUARD,
     fixed_in=15,
+    cause=r"- \S+ \(.*:\d+\): \S.*",
 )
 SKIPPED_FRAMES = Signature(
     r"fullgraph=True found no compiled frames\. Skipped frames",
@@ -135,17 +144,38 @@ RECOMPUTE_DIFFERS = Signature(
     "/utils/checkpoint.py",
     (),
     "inconclusive",
-    (),
+    ("recompute-vs-compile",),
     "The recompute may have picked another graph than its forward, such as one that another thread had just "
     "compiled. A block that does not repeat itself exactly looks the same.",
     'TORCH_LOGS="recompiles" shows why there is another graph. If it is a new shape, compile checkpointed '
-    "blocks with `dynamic=False`, or with `dynamic=True` from the start.",
+    f"blocks with `dynamic=False`, or with `dynamic=True` from the start. If threads share a block: {GUARD}",
+    cause=r"- (?:\d+/\d+(?:_\d+)?): \S.*",
+    given_cause="So a function was compiled again. Keep that the same in the forward and the backward pass.",
 )
-# What a log may say before a failure: why dynamo skipped a function, or why it compiled one again.
-STATED_CAUSES = {
-    NO_FRAMES: re.compile(r"- \S+ \(.*:\d+\): \S.*"),
-    RECOMPUTE_DIFFERS: re.compile(r"- (?:\d+/\d+(?:_\d+)?): \S.*"),
-}
+VALUE_CHANGED = Signature(  # any error below this frame counts too, whatever its message
+    r"Guard failed on the same frame it was created|_dispatch_keys\(\): incompatible function arguments"
+    r"|InternalTorchDynamoError: RuntimeError: \w+ (?:changed size|mutated) during iteration",
+    "/torch/_guards.py",
+    ("create",),
+    "inconclusive",
+    ("stale-graph",),
+    "A value changed during a compile: what dynamo read at the end was not what it had traced. Another "
+    "thread's change looks the same as one that the compile made itself, or as a bug in dynamo.",
+    f"If another thread changes what the compiled code reads: {GUARD}",
+    cause=r"(?<=\] )Name: .*[LG]\[.*|Guard fail reason: \S.*",
+    given_cause="Start there: find what changes that value.",
+)
+SECOND_EXPORT = Signature(
+    r"Mode slot already occupied by",
+    "/torch/_ops.py",
+    ("_set_mode_pre_dispatch",),
+    "thread-bug",
+    ("trace-vs-trace",),
+    "Another thread was inside `torch.export`, which keeps its state in globals.",
+    GUARD,
+)
+# With its own `trace` frame above, a thread may have brought these on itself.
+NEED_A_TRACER = (FX_CHECK, FOREIGN_MODULE, SECOND_EXPORT)
 
 SIGNATURES = (
     FX_CHECK,
@@ -166,6 +196,28 @@ SIGNATURES = (
     SKIPPED_FRAMES,
     RECOMPUTE_DIFFERS,
     BROKEN_CAPTURE,
+    VALUE_CHANGED,
+    SECOND_EXPORT,
+    replace(SECOND_EXPORT, message="_EXPORT_MODULE_HIERARCHY must not be", file="/_trace.py", functions=()),
+    Signature(
+        r"Index not registered in index_to_user_object_weakref",
+        "/graph_bytecode_inputs.py",
+        (),
+        "thread-bug",
+        ("stream-vs-compile",),
+        "Another thread's compile or call emptied the table in which a running graph finds its streams.",
+        GUARD,
+    ),
+    Signature(
+        r"accessing tensor output of CUDAGraphs that has been overwritten",
+        "",
+        (),
+        "inconclusive",
+        ("cudagraph-step",),
+        "Probably no race: a CUDA graph's output was used after the graph had run again. But another "
+        "thread's compiled call can also end this thread's step early.",
+        f"Clone that output before the next call. If it fails only while other threads run graphs: {GUARD}",
+    ),
     Signature(
         r"(?<=Error: )fxlab\.guard: ",
         "",
@@ -198,22 +250,32 @@ SIGNATURES = (
     ),
     Signature(
         r"Global [\w ]*(?:default_dtype|deterministic_algorithms|allow_tf32)[\w ]*state changed while dynamo"
-        r"|GLOBAL_STATE changed: [\w ]*(?:default_dtype|deterministic_algorithms|allow_tf32)",
+        r"|GLOBAL_STATE changed: [\w ]*(?:default_dtype|deterministic_algorithms|allow_tf32)"
+        r"|you have used mix of the legacy and new APIs",
         "",
-        ("_fn", "__init__"),
+        (),
         "inconclusive",
         ("setting-stuck",),
-        "A process-wide setting changed during a compile. Another thread's change looks the same as one "
-        "that the compiled code made.",
+        "A process-wide setting changed during a compile, or is half set. Another thread's change looks "
+        "the same as one that this thread made.",
     ),
     Signature(
-        r"We found a fake tensor in the exported program|Trying to pop empty mode stack",
+        r"We found a fake tensor in the exported program|Expected ProxyTorchDispatchMode, got",
         "",
         (),
         "inconclusive",
         ("print-vs-export",),
         "Part of the model ran outside the export's trace. The model can cause that, and so can another "
-        "thread that prints a tensor meanwhile.",
+        "thread that exports, or prints a tensor, meanwhile.",
+    ),
+    Signature(
+        r"Trying to pop empty mode stack",
+        "/torch/_ops.py",
+        ("_pop_mode_from_pre_dispatch",),
+        "thread-bug",
+        ("print-vs-export", "trace-vs-trace"),
+        "Another thread exported, or printed a tensor, and so emptied this export's stack of modes.",
+        GUARD,
     ),
     Signature(
         r"not enough values to unpack \(expected 1, got 0\)",

@@ -135,7 +135,14 @@ class Assembler:
         if not parts:
             return False
         before = line[: parts[0].start()]
-        self._take_known_messages(number, before)
+        start = self._text_start(line)
+        is_known = self._take_known_messages(number, before)
+        if self._open and not is_known and patterns.WITH_MESSAGE.match(before, start):
+            # An error's message may quote a frame, or go on with a whole traceback.
+            self._take_text(number, line)
+            if parts[0].lastgroup != "header":
+                return True
+            before = line[:start]
         if parts[0].lastgroup == "frame":
             before = before.removesuffix("  ")
         elif parts[0].lastgroup == "header" and not line.startswith(":", parts[0].end()):
@@ -167,12 +174,12 @@ class Assembler:
                     self._link_without_cause = not self._closed
                 case "gap" if self._open:
                     _closest(self._open, prefix).has_gap = True
-                case "fatal" if part[0].startswith("Fatal") and len(self._dumps) < MAX_TANGLED_TRACEBACKS:
+                case "fatal" if len(self._dumps) < MAX_TANGLED_TRACEBACKS:
                     self._dumps.append(Traceback(prefix, number, exception=quote))
-                case "fatal" | "limit":
+                case "fatal" | "timeout" | "limit":
                     self.ready.append([Traceback(prefix, number, has_header=True, exception=quote)])
                 case "current" if self._dumps:
-                    _closest(self._dumps, prefix).thread = part["address"]
+                    _closest(self._dumps, prefix).thread = part["address"] or "the current thread"
         return True
 
     def _take_names(self, prefix: Prefix, names: list[str]) -> None:
@@ -239,10 +246,14 @@ class Assembler:
         self._open.remove(owner)
         self._closed.append(owner)
 
+    def _text_start(self, line: str) -> int:
+        """Where the line's prefix ends, if it has one like the latest traceback's."""
+        recent = self._open or self._closed
+        return patterns.prefix_length(line, recent[-1].prefix) if recent else 0
+
     def _take_text(self, number: int, line: str) -> bool:
         """A line with no fixed wording: an exception, source, a torn-off thread name, or other output."""
-        recent = self._open or self._closed
-        start = patterns.prefix_length(line, recent[-1].prefix) if recent else 0
+        start = self._text_start(line)
         prefix, text = patterns.prefix_of(line[:start]), line[start:]
         if self._names_owed:
             self._take_names(prefix, patterns.stray_thread_names(text, self._last_name))
@@ -275,7 +286,7 @@ class Assembler:
         if not last:
             return False
         if text.startswith((" ", "-")):
-            if not text.lstrip()[:1].isdigit():  # IPython numbers the lines round the one that ran.
+            if not text.lstrip()[:1].isdigit():  # IPython numbers the lines around the one that ran.
                 last.source = (last.source + text.strip(" ^~"))[:MAX_QUOTED_CHARACTERS]
         elif (name := patterns.ANY_NAME.match(text)) and f"raise {name[0].rpartition('.')[2]}" in last.source:
             owner.candidate = _quote(number, text)

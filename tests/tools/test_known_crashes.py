@@ -1,0 +1,18 @@
+"""Crashes that no hazard or case shows. The tests of those ask triage about each of theirs."""
+
+import pytest
+from conftest import ROOT
+
+from fxlab import triage
+from fxlab.experiment.scripts import run_script
+
+SCRIPT = (ROOT / "tests" / "tools" / "scripts" / "crashes_in_a_compile.py").read_text()
+
+
+@pytest.mark.parametrize("how", ["dropped", "resized", "deleted", "popped", "emptied", "exports"])
+def test_triage_tells_each_once_and_advises_the_guard(each_torch, tmp_path, how):
+    result = run_script(SCRIPT.replace("sys.argv[1]", repr(how)), python=each_torch.python)
+    (tmp_path / "log").write_text(result.printed + "".join(result.tracebacks.values()))
+    (found,) = triage(tmp_path / "log")
+    assert found.hazards == (("trace-vs-trace",) if how == "exports" else ("stale-graph",))
+    assert "fxlab.guard.install()" in found.advice
