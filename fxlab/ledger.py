@@ -11,9 +11,10 @@ from .paths import shipped
 STATES = ("open", "fixed", "harmless")
 
 
-def entries() -> list[dict[str, Any]]:
+def entries(states: Iterable[str] = STATES) -> list[dict[str, Any]]:
+    """The entries in these `states`. Those of ["bug"] are the bugs of torch's latest release."""
     ledger = tomllib.loads((shipped("data") / "ledger.toml").read_text(encoding="utf-8"))
-    return [{"state": state, **entry} for state in STATES for entry in ledger[state]]
+    return [{"state": state, **entry} for state in states for entry in ledger[state]]
 
 
 def pieces(censuses: Iterable[dict[str, Any]]) -> set[str]:

@@ -1,3 +1,4 @@
+import ast
 from collections import Counter
 
 import pytest
@@ -45,3 +46,26 @@ def test_every_entry_is_backed():
             assert entry["reason"] and entry["pieces"] and entry["read_by"]
     assert max(Counter(piece for entry in ledger.entries() for piece in entry["pieces"]).values()) == 1
     assert list(NEEDED_FOR) == list(guard.status())
+
+
+@pytest.mark.fast
+def test_each_hazard_that_the_latest_release_fails_is_in_one_bug_report():
+    latest = recording("versions").where(torch=RELEASES[-1], remedy="none")
+    failing = [run.hazard for run in latest if run.outcome not in ("ok", "unavailable")]
+    assert sorted(name for bug in ledger.entries(["bug"]) for name in bug.get("hazards", [])) == sorted(
+        failing
+    )
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize("bug", ledger.entries(["bug"]), ids=lambda bug: bug["script"])
+def test_a_bug_has_a_whole_report_a_place_and_a_recorded_failure(bug):
+    text = cases()[bug["script"]].read_text()
+    _, *parts = ast.get_docstring(ast.parse(text)).split("\n\n")
+    assert [part.partition(":")[0] for part in parts] == ["Expected", "Got", "Cause", "Fix"]
+    assert "fxlab" not in text
+    assert bug["script"] == bug.get("hazards", [bug["script"]])[0].replace("-", "_")
+    plain, guarded = recording("bugs").where(script=bug["script"], torch=RELEASES[-1])
+    assert plain.outcome in ("wrong", "crash", "hang") and plain.lines
+    is_open = bug["script"] in {entry["script"] for entry in ledger.entries(["open"])}
+    assert (guarded.outcome != "ok") == is_open

@@ -1,4 +1,14 @@
-"""Building a module with buffers must work while another thread finishes an export."""
+"""Building a module with buffers raises, if another thread's export ends meanwhile.
+
+Expected: the module is built.
+
+Got: `RuntimeError: OrderedDict mutated during iteration`.
+
+Cause: an export adds a global hook for the registration of buffers, and removes it at its end.
+`register_buffer` on another thread may be looping over those hooks just then.
+
+Fix: loop over a copy of the hooks.
+"""
 
 import sys
 import threading

@@ -1,4 +1,13 @@
-"""A backward under compiled autograd must stay compiled while another thread compiles."""
+"""A backward pass runs without compiled autograd while another thread compiles.
+
+Expected: a backward pass under compiled autograd is captured.
+
+Got: it runs in eager mode, and nothing warns.
+
+Cause: AOTAutograd turns compiled autograd off while it traces, and that switch is process-wide.
+
+Fix: make the switch that AOTAutograd uses thread-local.
+"""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor

@@ -1,8 +1,15 @@
-"""From torch 2.13, with cpp_wrapper, one thread's integer division by zero is raised in another thread.
+"""With cpp_wrapper, one thread's integer division by zero is raised in another thread, or in none.
 
-Each of Inductor's CPU kernels points one global, inductor_cpu_integer_div_error_flag, at a local of its own.
-The C++ wrapper releases the GIL, so kernels overwrite each other's pointer. Nothing can pause a kernel from
-Python, so this makes many calls.
+Expected: every division by zero raises, and no other call does.
+
+Got: some divisions by zero return a number, and some correct calls raise. Nothing can pause a kernel from
+Python, so the script makes many calls.
+
+Cause: from torch 2.13, each of Inductor's CPU kernels points one global,
+`inductor_cpu_integer_div_error_flag`, at a local of its own. The C++ wrapper releases the GIL, so kernels
+overwrite each other's pointer.
+
+Fix: pass the kernel's own flag to the functions that divide.
 """
 
 import threading

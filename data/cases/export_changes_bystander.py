@@ -1,4 +1,13 @@
-"""An eager convolution must use the same kernel while another thread exports."""
+"""An export turns off cuDNN and oneDNN for every thread, which changes their speed and their numbers.
+
+Expected: an eager convolution uses the same kernel, and gives the same bits, during another thread's export.
+
+Got: both backends are off meanwhile, so it runs on a fallback kernel that can round differently.
+
+Cause: an export turns the process-wide switches of cuDNN, oneDNN and NNPACK off while it traces.
+
+Fix: give those switches a thread-local override, and have export use that.
+"""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -31,5 +40,4 @@ assert inside.wait(60)
 during = observe()
 leave.set()
 export.result(60)
-print(before, during)
-assert before == during
+assert before == during, f"the sum and the two switches were {before}, and then {during}"

@@ -1,4 +1,14 @@
-"""A custom op's fake implementation must get its own context while another thread runs one too."""
+"""A custom op's fake implementation loses its context, if another thread runs one too.
+
+Expected: `torch.library.get_ctx()` gives each fake implementation its own context.
+
+Got: it gives None, and `new_dynamic_size` raises AttributeError.
+
+Cause: the context is in the global `global_ctx_getter`, which each call sets and then restores. The call that
+began first ends first here, and restores the value from before both.
+
+Fix: make that global thread-local.
+"""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor

@@ -1,4 +1,14 @@
-"""A change in place to a model's list must outlast another thread's export of that model."""
+"""An export undoes another thread's change to a list or a dict of the model.
+
+Expected: the change is still there after the export.
+
+Got: the list has its old contents again.
+
+Cause: to undo what `forward` assigns, an export copies the attributes of every submodule, and writes those
+copies back at its end.
+
+Fix: trace a copy of the module tree and its containers, so that nothing needs to be written back.
+"""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor

@@ -1,4 +1,14 @@
-"""Two threads whose sdpa_kernel blocks overlap must leave the attention backends as they were."""
+"""Flash attention stays off for good after two threads' sdpa_kernel blocks overlap.
+
+Expected: once both blocks have ended, the backends are as they were.
+
+Got: only the math backend is on, for the whole process.
+
+Cause: each block saves the process-wide switches, and restores them at its end. The second block saved the
+first one's choice, and ends last.
+
+Fix: let `sdpa_kernel` set a thread-local override of those switches.
+"""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor

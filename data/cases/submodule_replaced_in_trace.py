@@ -1,4 +1,13 @@
-"""A symbolic trace must survive another thread's replacing one of the model's submodules."""
+"""symbolic_trace raises, if another thread replaces one of the model's submodules meanwhile.
+
+Expected: the trace records the old submodule or the new one.
+
+Got: `NameError: module is not installed as a submodule`.
+
+Cause: the tracer lists the submodules once, at its start, and does not know one that comes later.
+
+Fix: when a module is not in that list, look for it in the model again before raising.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 

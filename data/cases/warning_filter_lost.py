@@ -1,4 +1,15 @@
-"""A warnings filter that one thread adds while another compiles must still be there afterwards."""
+"""A warnings filter is lost, if it is added while another thread compiles.
+
+Expected: the filter is still there after the compile.
+
+Got: it is gone, so a warning that was meant to be an error is only a warning again.
+
+Cause: AOTAutograd traces inside `warnings.catch_warnings`, which puts back the process-wide filters that it
+found.
+
+Fix: it is there to hide the warning of `detect_anomaly`. Turn that mode on by a call that does not warn, and
+drop `catch_warnings`.
+"""
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor

@@ -10,10 +10,11 @@ from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from .. import guard, source
+from .. import guard, ledger, source
 from ..errors import require_choice
 from ..remedies import STRATEGIES
 from ..results import Result, Results
+from .scripts import cases
 from .throughput import REMEDIES
 from .workbench import Workbench
 
@@ -71,6 +72,7 @@ SLOW: dict[str, Callable[[Workbench], Results]] = {
     "overhead": lambda lab: lab.gather([Result(lab.study("overhead", sets=6, rounds=60), remedy="guard")]),
     "generator-costs": lambda lab: lab.gather([Result(lab.study("generator_costs"), remedy="guard")]),
     "versions": lambda lab: _across(RELEASES, lab, lambda there: there.matrix(remedies=["none", "guard"])),
+    "bugs": lambda lab: bugs(lab.on(RELEASES[-1])),
     "whole-grid": lambda lab: lab.on(RELEASES[0]).matrix(),
     "census": lambda lab: _across(
         RELEASES, lab, lambda there: [there.study("census", activity=a) for a in ACTIVITIES]
@@ -196,6 +198,17 @@ def schedules_by_patch(lab: Workbench) -> Results:
     options: dict[str, Any] = {"remedy": "guard", "schedules": 100, "stop_after": 1, "shrink": 0}
     patches = [patch for patch in guard.status() if patch not in OUT_OF_SCHEDULES_REACH]
     return lab.gather(lab.study("schedules", skip=[patch], **options) for patch in patches)
+
+
+def bugs(lab: Workbench) -> Results:
+    """Run the script of each bug in the ledger, plain and guarded, and find its place in this torch."""
+    runs = []
+    for bug in ledger.entries(["bug"]):
+        file = lab.torch_folder.parent / bug["file"]
+        lines = source.whole(file).lines_with(bug["text"]) if file.exists() else []
+        for remedy in ("none", "guard"):
+            runs.append(Result(lab.script(cases()[bug["script"]], remedy, timeout=180), lines=lines[:1]))
+    return lab.gather(runs)
 
 
 @slow

@@ -87,7 +87,8 @@ def _save(results: Results, path: Path, command: str) -> bool:
 
 def _has_failed(result: Result) -> bool:
     """Whether the experiment itself went wrong. A crash that it set out to show is a result."""
-    if result.get("hazard") == "device-guard":  # a use of freed memory can end in any way
+    # A use of freed memory can end in any way, and so can the script of a bug.
+    if result.get("hazard") == "device-guard" or "script" in result:
         return False
     if result.get("outcome") != "crash":
         return result.get("outcome") in ("hang", "killed")

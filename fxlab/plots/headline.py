@@ -50,8 +50,7 @@ def judge(run: Result, hazards: Results) -> tuple[str, str]:
         return UNSAFE, f"fails {len(failed)} of our forced races"
     if run.outcome == "uncompiled":
         return UNSAFE, "some calls silently run uncompiled"
-    open_cases = sum(entry["state"] == "open" for entry in ledger.entries())
-    return SURVIVES, f"{open_cases} known cases stay open" if run.remedy == "guard" else ""
+    return SURVIVES, f"{len(ledger.entries(['open']))} known cases stay open" if run.remedy == "guard" else ""
 
 
 @responsive

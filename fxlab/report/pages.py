@@ -91,6 +91,6 @@ def _front_page(results: Path) -> dict[str, Any]:
         "plain_speed": speed_ratio(matching, "threads", "processes").median,
         "released_speed": speed_ratio(matching, "threads, release_gil", "processes").median,
         "cost_provenance": matching.provenance,
-        "open_cases": sum(entry["state"] == "open" for entry in ledger.entries()),
+        "open_cases": len(ledger.entries(["open"])),
         "gpus": sorted({found.environment["gpus"][0] for found in on_gpus}),
     }

@@ -1,14 +1,15 @@
-"""Each script in data/cases, plain and guarded. Plain, so that one that stops racing is noticed."""
+"""Each script in data/cases and scripts/controls. They run plain too, to notice one that stops racing."""
 
 import re
 
 import pytest
-from conftest import assert_triage_knows, release
+from conftest import ROOT, assert_triage_knows, release, run_python
 
 from fxlab import ledger
 from fxlab.experiment.scripts import cases, run_script
 from fxlab.processes.runner import runner_for
 
+SCRIPTS = cases() | {path.stem: path for path in ROOT.glob("tests/guard/scripts/controls/*.py")}
 HARMLESS = {
     "backend_traces_in_pool",
     "checkpoint_dropout_way_round",
@@ -27,31 +28,39 @@ HARMLESS = {
 ALL = "2.11 2.13 2.16"
 # The releases on which each fails plain, and part of what it then says. Each passes guarded.
 FIXED = {
-    "anomaly_mode_deadlock": (ALL, "hang"),
-    "block_mask_beside_compile": ("2.13 2.16", "KeyError: 'custom'"),
-    "checkpoint_picks_other_graph": (ALL, "CheckpointError"),
+    "anomaly_leak": (ALL, "hang"),
+    "caching_autotuner": (ALL, "not enough values to unpack"),
+    "call_vs_export": (ALL, "answer is a FakeTensor"),
     "checkpoint_dropout_gradient": (ALL, "wrong"),
+    "checkpoint_vs_draw": (ALL, "entries are wrong"),
     "config_patch_decorator": ("2.11", "prior should be empty"),
-    "cudagraph_step_ended": (ALL, "[True]"),
-    "dtype_stuck_after_load": (ALL, "afterwards: torch.bfloat16"),
-    "eval_during_compile": (ALL, "dropout stays on"),
+    "copy_vs_compile": (ALL, "'copied during': False"),
+    "cudagraph_step": (ALL, "has ended this step"),
+    "duplicate_compile": (ALL, "shape number 5 ran in eager mode"),
     "fork_during_trace": (ALL, "module is not installed"),
-    "graphmodule_copied_during_compile": (ALL, "wrong"),
-    "leaf_function_swaps_module": (ALL, "wrong"),
+    "limit_across_gpus": (ALL, "shape number 4 on cuda:1 ran in eager mode"),
     "list_change_lost_in_export": (ALL, "the export undid the change"),
+    "load_vs_load": (ALL, "_CURRENT_DESERIALIZER"),
     "many_threads_many_shapes": (ALL, "wrong"),
-    "overlapping_make_fx": (ALL, "CURRENT_PATCHER is None"),
-    "print_beside_export": (ALL, "fake tensor"),
+    "mask_vs_compile": ("2.13 2.16", "KeyError: 'custom'"),
+    "print_vs_export": (ALL, "fake tensor"),
+    "recompute_vs_compile": (ALL, "a wrong gradient"),
+    "rng_restore_lost": (ALL, "did nothing"),
+    "rng_rewind": (ALL, "twice from ['torch', 'random']"),
     "rng_rewound_by_compile": (ALL, "loader drew"),
     "seed_in_each_thread": (ALL, "seeded runs differ in threads"),
+    "setting_stuck": (ALL, "afterwards: torch.bfloat16"),
+    "stale_graph": (ALL, "dropout stays on"),
     "stream_index_cleared": (ALL, "Index not registered"),
-    "triton_autotune_cold": (ALL, "not a mapping"),
+    "stream_vs_compile": (ALL, "used the second one's module"),
+    "trace_vs_module": (ALL, "module is not installed"),
+    "trace_vs_trace": (ALL, "CURRENT_PATCHER is None"),
+    "triton_autotuner": (ALL, "not a mapping"),
 }
 # These force nothing, or rest on a use after free, so a plain run may get lucky. Each has a forced hazard.
 BY_CHANCE = {
     "compile_after_thread_exit": "SIGSEGV|_ensureCUDADeviceGuardSet",
     "fullgraph_warm_calls": "found no compiled frames",
-    "parallel_export_load": "_CURRENT_DESERIALIZER",
     "shared_model_six_threads": "symbolically trace|module is not installed",
 }
 # The releases on which each fails plain, and part of what it says when it fails guarded.
@@ -60,24 +69,22 @@ OPEN = {
     "buffer_beside_export": (ALL, "OrderedDict mutated during iteration"),
     "compile_during_import": (ALL, "hang"),
     "compiled_autograd_switched_off": (ALL, "the backward ran without compiled autograd"),
+    "config_lost": ("2.13 2.16", "only 8 of 12 shapes"),
     "division_error_changes_thread": ("2.13 2.16", "divisions by zero returned"),
     "export_changes_bystander": (ALL, "wrong"),
     "fake_op_loses_context": (ALL, "new_dynamic_size"),
-    "limit_unseen_in_worker": ("2.13 2.16", "FailOnRecompileLimitHit"),
-    "reset_beside_calls": (ALL, "SIGSEGV"),
+    "reset_beside_calls": ("2.11 2.13", "SIGSEGV"),
     "sdpa_kernel_left_behind": (ALL, "flash attention is now off"),
     "stance_skips_other_guards": (ALL, "got [2.0, 2.0]"),
     "submodule_replaced_in_trace": (ALL, "module is not installed"),
     "warm_call_waits_for_trace": ("2.11 2.13", "waited for the trace"),
     "warning_filter_lost": (ALL, "the filter is gone"),
 }
-SLOW_TO_FAIL = {"compile_during_import"}
 
 
 def failure(runner, name, remedy, **options):
     """Everything that a run said, with its outcome first; or nothing, if it passed."""
-    timeout = 8 if name in SLOW_TO_FAIL else 120
-    result = run_script(cases()[name], remedy, python=runner.python, timeout=timeout, remedy_options=options)
+    result = run_script(SCRIPTS[name], remedy, python=runner.python, timeout=120, remedy_options=options)
     if result.outcome == "unavailable":
         pytest.skip(result.detail)
     assert result.outcome != "invalid", result.detail
@@ -92,8 +99,20 @@ def fails_with(said, expected):
 
 @pytest.mark.fast
 def test_every_case_is_in_one_group():
-    assert sorted([*HARMLESS, *FIXED, *BY_CHANCE, *OPEN]) == sorted(cases())
+    assert sorted([*HARMLESS, *FIXED, *BY_CHANCE, *OPEN]) == sorted(SCRIPTS)
     assert OPEN.keys() == {entry["script"] for entry in ledger.entries() if entry["state"] == "open"}
+
+
+@pytest.mark.fast
+def test_each_bug_of_the_latest_release_is_run_on_it_plain_and_guarded():
+    on_the_latest = {name for name, (releases, _) in (FIXED | OPEN).items() if "2.16" in releases}
+    assert {bug["script"] for bug in ledger.entries(["bug"])} <= on_the_latest
+
+
+@pytest.mark.parametrize("name", ["stale_graph", "recompute_vs_compile", "limit_across_gpus"])
+def test_a_bug_that_needs_no_second_thread(each_torch, name):
+    done = run_python(each_torch.python, SCRIPTS[name], "--one-thread", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert FIXED[name][1] in done.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize("name", sorted({*HARMLESS, *FIXED, *BY_CHANCE}))
@@ -127,7 +146,7 @@ def test_plain_by_chance(name, tmp_path):
 def test_what_the_ledger_calls_open_still_fails(each_torch, name):
     releases, expected = OPEN[name]
     plain, guarded = (failure(each_torch, name, remedy) for remedy in ("none", "guard"))
-    if name == "limit_unseen_in_worker" and release(each_torch) == "2.11":
+    if name == "config_lost" and release(each_torch) == "2.11":
         assert plain == guarded == ""
         return
     assert fails_with(guarded, expected), guarded

@@ -163,7 +163,7 @@ def test_the_folder_works_when_copied_into_another_package(tmp_path, script):
         from theirs import thread_fix
         thread_fix.install()
         assert "cannot apply" not in [status.state for status in thread_fix.status().values()]
-        runpy.run_path({str(ROOT / "data" / "cases" / "overlapping_make_fx.py")!r}, run_name="__main__")
+        runpy.run_path({str(ROOT / "data" / "cases" / "trace_vs_trace.py")!r}, run_name="__main__")
     """)
     done = subprocess.run([sys.executable, program], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr

@@ -61,7 +61,7 @@ def parking_in_aot_autograd(stage: Stage) -> Callable[[], object]:
 
 
 def anomaly_leak(stage: Stage) -> None:
-    """The freeze that follows from this is in data/cases/anomaly_mode_deadlock.py."""
+    """The freeze that follows from this is in data/cases/anomaly_leak.py."""
 
     def bystander() -> None:
         node = stage.ones(1).sin().grad_fn

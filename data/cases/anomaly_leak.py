@@ -1,4 +1,15 @@
-"""Two warm compiled calls that share a parameter, while a third thread compiles, must not freeze the process."""
+"""A compile turns anomaly mode on for every thread, which can freeze the process.
+
+Expected: two calls of a function that is already compiled return while a third thread compiles.
+
+Got: the process freezes. After ten seconds, this script prints each thread's stack and exits.
+
+Cause: AOTAutograd traces under `detect_anomaly`, which is process-wide. Autograd then calls Python to record
+a stack for each new node, also while it holds a parameter's lock. If Python switches to a thread that needs
+the same parameter, that thread waits for the lock while it holds the GIL.
+
+Fix: give AOTAutograd a thread-local way to record where each node came from, and leave anomaly mode off.
+"""
 
 import faulthandler
 import threading

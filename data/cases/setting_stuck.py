@@ -1,4 +1,16 @@
-"""A loader sets bf16 for a moment, as from_pretrained does, beside a warm compiled function. It must not stick."""
+"""The default dtype stays bfloat16 for good, if a model is loaded beside a compile.
+
+Expected: a loader sets bfloat16 for a moment, as `from_pretrained` does. Once it has put float32 back, that
+holds.
+
+Got: the default stays bfloat16, and later results lose precision. The settings for determinism and matmul
+precision can stick in the same way.
+
+Cause: a compile saves these process-wide settings, and writes them back at its end, over any change that
+another thread has made meanwhile.
+
+Fix: write back only a setting that the compile itself changed, and trace again if another thread changed one.
+"""
 
 import threading
 
@@ -30,5 +42,5 @@ loader.start()
 assert loading.wait(20)
 serve(x)  # this one call sees bf16; that is the loader's doing
 loader.join(30)
-print("afterwards:", torch.get_default_dtype(), serve(x).tolist())
-assert torch.get_default_dtype() is torch.float32 and torch.equal(serve(x), expected)
+assert torch.get_default_dtype() is torch.float32, f"afterwards: {torch.get_default_dtype()}"
+assert torch.equal(serve(x), expected)

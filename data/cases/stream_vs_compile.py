@@ -1,4 +1,16 @@
-"""Two warm compiled models that pass a module to a leaf_function must each use their own module."""
+"""A compiled call uses another thread's module or stream in place of its own.
+
+Expected: each of two compiled functions uses the module that it passes to a `leaf_function`, so the first
+gives 1.
+
+Got: the first gives 2, from the other thread's module. Streams and events are passed in the same way. If the
+other thread compiles instead, the call raises `Index not registered in index_to_user_object_weakref`.
+
+Cause: a compiled call puts such objects in one global table, and its graph looks them up by index. Before the
+lookup, another call fills the table with its own objects, or a compile empties it.
+
+Fix: keep a table for each thread, or pass the objects to the graph as inputs.
+"""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -38,5 +50,4 @@ call = ThreadPoolExecutor(1).submit(first, x)
 assert inside.wait(60)
 second(x)
 leave.set()
-print("first model gave", call.result(60).item())
-assert call.result(0).item() == 1
+assert call.result(60).item() == 1, "the first model used the second one's module"

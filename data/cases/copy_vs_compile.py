@@ -1,4 +1,14 @@
-"""A GraphModule copied while another thread compiles must itself be compilable afterwards."""
+"""A GraphModule that is copied while another thread compiles can never be compiled.
+
+Expected: `torch.compile` captures the copy, as it does a copy that is made at any other time.
+
+Got: the backend is never called, and the copy runs in eager mode. Nothing warns.
+
+Cause: a compile replaces the global `_forward_from_src` with a version that marks each new `forward` as code
+for dynamo to skip. That is meant for its own graphs, but reaches every thread's.
+
+Fix: make that switch, and the one for lazy GraphModules, thread-local.
+"""
 
 import copy
 import threading
@@ -34,5 +44,4 @@ during = copy.deepcopy(template)
 leave.set()
 other.result(60)
 outcome = {"copied during": compiles(during), "copied after": compiles(copy.deepcopy(template))}
-print(outcome)
-assert all(outcome.values())
+assert all(outcome.values()), f"was it compiled? {outcome}"

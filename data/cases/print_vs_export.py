@@ -1,4 +1,15 @@
-"""Printing a tensor while another thread exports must not change the exported program."""
+"""Printing a tensor breaks an export on another thread.
+
+Expected: the exported program doubles its input and adds one.
+
+Got: the export misses the operations that ran during the print, and raises about a fake tensor among its
+constants.
+
+Cause: `repr(tensor)` sets all dispatch modes aside for a moment. Export keeps its tracing mode in the global
+`_mode_stack_state_for_pre_dispatch`, so the printing thread takes it away.
+
+Fix: make that stack thread-local, as the other stacks of modes are.
+"""
 
 import sys
 import threading
@@ -34,5 +45,4 @@ print("loss", torch.ones(1))
 sys.setprofile(None)
 printed.set()
 program = export.result(60)
-print([str(node.target) for node in program.graph.nodes if node.op == "call_function"])
 assert program.module()(torch.ones(2)).tolist() == [3, 3]
