@@ -131,7 +131,9 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--seconds", type=float, metavar="N", help="end each run after this long")
     check.add_argument("--json", action="store_true", help="print one JSON object")
     check.add_argument("-o", "--output", type=Path, metavar="DIR", help="write DIR/check.html and check.json")
-    private = "with -o: also write the job's arguments, output, error messages, source lines and paths"
+    accepts = "list, but do not fail on, the finding KIND:FILE[:LINE], or the verdict no-overlap"
+    check.add_argument("--accept", action="append", default=[], metavar="RULE", help=accepts)
+    private = "with -o: also write the job's names, arguments, output, errors, source lines and paths"
     check.add_argument("--include-private", action="store_true", help=private)
 
     for sub in (guard, run, check):
@@ -208,13 +210,13 @@ def _program(options: argparse.Namespace) -> list[str]:
 def _check(options: argparse.Namespace) -> int:
     from .tools.check import text, verdicts
     from .tools.check.runs import check
-    from .tools.check.sending import for_sending
+    from .tools.check.sending import ThreadNumbers, for_sending
 
     if options.output:  # before the job has run twice for nothing
         from .tools.check import page
 
         page.require_room(options.output)
-    names = ("is_module", "python", "seconds", "guarded_only", "as_is", "own_rng")
+    names = ("is_module", "python", "seconds", "guarded_only", "as_is", "own_rng", "accept")
     given = {name: getattr(options, name) for name in names}
     given["patches"] = [
         f"--{flag}={name}" for flag in ("only", "skip") for name in getattr(options, flag) or ()
@@ -227,9 +229,11 @@ def _check(options: argparse.Namespace) -> int:
         print(results.to_json().rstrip() if options.json else text.for_terminal(results[0]), flush=True)
     finally:  # a closed pipe, as after `| head`, must not cost the page
         if options.output:
-            sent = results if options.include_private else for_sending(results)
-            say(f"open {page.write(sent, options.output)}")
-    return verdicts.EXIT_STATUS[results[0].verdict]
+            say(f"open {page.write(results, options.output, options.include_private)}")
+            for_sending(results, numbers := ThreadNumbers())
+            for name, number in () if options.include_private else numbers.items():
+                say(without_escape_codes(f"on the page, {number} is {name}"))
+    return verdicts.exit_status(results[0])
 
 
 def _exec(options: argparse.Namespace) -> int:

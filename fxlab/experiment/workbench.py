@@ -64,15 +64,15 @@ class Workbench:
         """Run a `script`, given as a path or as text, under a `remedy`: script(Path("job.py"), "guard")."""
         return self._done(scripts.run_script(script, remedy, python=self.python, **options))
 
-    def check_job(self, script: str | Path, own_rng: bool = False) -> Results:
+    def check_job(self, script: str | Path, *arguments: str, **options: Any) -> Results:
         """Run `fxlab check` on the file `script`, in that file's own folder: check_job("~/jobs/train.py").
 
-        With `own_rng`, the guarded run has that option.
+        The script gets the `arguments`. The `options` are the command's, such as own_rng=True or as_is=True.
         """
         from ..tools.check.runs import check
 
         path = Path(script).expanduser().absolute()
-        return self._done(check([path.name], python=self.python, folder=path.parent, own_rng=own_rng))
+        return self._done(check([path.name, *arguments], python=self.python, folder=path.parent, **options))
 
     def matrix(self, hazards: Any = None, remedies: Any = None, **options: Any) -> Results:
         """Force each of `hazards` under each of `remedies`, like fxlab.matrix: matrix(remedies="guard")."""

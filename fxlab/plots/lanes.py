@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import textwrap
+from collections.abc import Collection
 from typing import Any
 
 from ..errors import FxlabError
 from ..results import Result, Results
+from ..results.privacy import without_escape_codes
 from .style import GREY, ORANGE, PALE, RED, SKY, Plot, is_narrow, literal, new_plot, responsive
 
 MOST_EVENTS, MOST_THREADS = 18, 6
@@ -22,17 +24,19 @@ def _label(event: dict[str, Any]) -> str:
 
 
 @responsive
-def timeline(result: Result | Results, title: str | None = None) -> Plot:
+def timeline(result: Result | Results, title: str | None = None, around: Collection[str] = ()) -> Plot:
     """Draw what each thread of one `result` did, under a `title`: timeline(fxlab.run("compile-vs-call")).
 
-    Events are evenly spaced, since a race is about order. A long record is cut round its first error.
+    Events are evenly spaced, since a race is about order. A long record is cut around its first error, or
+    around the first event whose `what` is in `around`.
     """
     one = result[0] if isinstance(result, Results) and result else result
     if not isinstance(one, dict) or not one.get("timeline"):
         raise FxlabError("this result has no timeline to draw")
     everything = sorted(one["timeline"], key=lambda event: event["t"])
     source = result.provenance if isinstance(result, Results) else f"On torch {one.get('torch')}"
-    focus = next((n for kind in ("error", "mark") for n, e in enumerate(everything) if e["kind"] == kind), 0)
+    ranks = [(e["what"] not in around, e["kind"] != "error", e["kind"] != "mark") for e in everything]
+    focus = ranks.index(min(ranks))
     start = max(0, min(focus - MOST_EVENTS // 2, len(everything) - MOST_EVENTS))
     events = everything[start : start + MOST_EVENTS]
     while len({event["thread"] for event in events}) > MOST_THREADS:
@@ -43,7 +47,8 @@ def timeline(result: Result | Results, title: str | None = None) -> Plot:
     threads = list(dict.fromkeys(event["thread"] for event in events))
     width, text_at = 3.9 if is_narrow() else 7.5, LANE_INCHES * (len(threads) + 0.2)
     room = int((width - MARGIN_INCHES - text_at) * CHARACTERS_PER_INCH)
-    labels = [textwrap.wrap(f"{e['thread']}: {_label(e)}", room, max_lines=5) for e in events]
+    texts = [without_escape_codes(f"{e['thread']}: {_label(e)}") for e in events]
+    labels = [textwrap.wrap(text, room, max_lines=5) for text in texts]
     tops = [0.0, *itertools.accumulate(len(label) + 0.5 for label in labels)]
     plot = new_plot(
         title or f"{one['outcome']}: {one['detail']}",
@@ -66,7 +71,7 @@ def timeline(result: Result | Results, title: str | None = None) -> Plot:
             ):
                 del spans[-1 if event["kind"] == "end" else 0 :]
             for depth, what in enumerate(spans if row >= -1 else []):
-                inner = what.startswith(("paused", "parked", "trace "))
+                inner = what.startswith(("paused", "parked", "trace"))
                 ends = [tops[row] + 0.75 if row >= 0 else 0, min(tops[row + 1] + 0.75, tops[-1])]
                 axes.plot(
                     [x, x],

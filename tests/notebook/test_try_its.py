@@ -19,7 +19,7 @@ SHOWS = {
     "07": r"lock-every-call: [\d.]+ Ktok/s",
     "08": "thread-bug",
     "09": "none: mask-vs-compile crash",
-    "10": "<b>needs-guard</b>.*gradient",
+    "10": "gradients are wrong.*<code>needs-guard</code>",
     "11": "equal to the serial run: True",
     "13": "after length 2: 1 compiled, 1 eager.*after length 4: 2 compiled, 2 eager",
 }

@@ -14,6 +14,7 @@ from conftest import fxlab as cli
 import fxlab
 from fxlab.experiment.scripts import run_script
 from fxlab.experiment.workbench import Workbench
+from fxlab.paths import shipped
 from fxlab.processes.jobs import Job, wait_until
 from fxlab.processes.runner import runner_for
 
@@ -86,7 +87,9 @@ def test_a_waiting_bystander_is_told_from_a_slow_one(blocked_by, outcome, waited
 
 def test_a_threads_death_is_announced_once(capsys):
     with runner_for().server() as worker:
-        job = Job(worker, "experiment.studies.failing_log:perform", {}, 60)
+        path = str(shipped("data") / "examples" / "bad_index.py")
+        arguments = {"remedy": "none", "path": path, "text": None, "options": {}}
+        job = Job(worker, "experiment.harness.script:perform", arguments, 60)
         job.wait(announce_deaths=True)
     said = capsys.readouterr().err
     assert [said.count(f"drafter-{n} died:\nTraceback") for n in range(3)] == [1, 1, 1]

@@ -13,7 +13,7 @@ from jobs import AT_RISK, CORRECT, HEAD
 
 from fxlab import FxlabError, ledger, load
 from fxlab.experiment.scripts import cases
-from fxlab.tools.check.notebook import timeline_plots
+from fxlab.tools.check.page import timelines
 from fxlab.tools.check.runs import check, open_record
 
 EXAMPLES = ROOT / "data" / "examples"
@@ -128,12 +128,12 @@ def test_a_job_that_fails_by_itself(script, text):
     ("ending", "title"),
     [
         ("pass", "no finding"),
-        ("raise KeyError('no data')", "it had errors, which no known thread bug explains"),
+        ("raise KeyError('no data')", "it had errors, which the check cannot tie to a thread bug"),
     ],
 )
 def test_a_timelines_title_does_not_hide_an_error(script, ending, title):
     job = script(f"import torch\ntorch.fx.symbolic_trace(torch.nn.ReLU())\n{ending}")
-    (plot,) = timeline_plots(check([str(job)], guarded_only=True))
+    (plot,) = timelines(check([str(job)], guarded_only=True))
     assert f"The guarded run: {title}" in plot.alt
 
 
@@ -200,7 +200,7 @@ def test_a_thread_that_is_told_that_it_compiles(each_torch):
 def test_errors_that_a_pool_swallows_are_shown_with_their_line():
     done = fxlab("check", "--guarded-only", "pool_swallows_errors.py", cwd=SCRIPTS)
     assert "pool_swallows_errors.py:16: return model(x) @" in done.stdout
-    assert "nothing went wrong" not in done.stdout and "Errors that no known" in done.stdout
+    assert "nothing went wrong" not in done.stdout and "Errors that it cannot tie" in done.stdout
     assert re.search(r"whole output is in \S+run-1.log", done.stderr)
 
 

@@ -28,19 +28,21 @@ def found_in(result):
     ("name", "verdict", "found", "advice"),
     [
         ("compiled_checkpoint_dropout", "needs-guard", {("checkpoint-mismatch", "cpu")}, "install()`"),
-        ("seeded_trials", "needs-guard", {("seed-clash", "cpu")}, "install()`"),
-        ("same_seed_then_barrier", "needs-guard", {("seed-clash", "cpu")}, "install()`"),
+        ("seeded_trials", "needs-guard", {("seed-clash", "cpu")}, "install(own_rng=True)`"),
+        ("same_seed_then_barrier", "needs-guard", {("seed-clash", "cpu")}, "install(own_rng=True)`"),
         ("seeds_numpy_too", "still-at-risk", {("seed-clash", "numpy")}, "numpy.random.default_rng"),
         ("precision_blocks_overlap", "still-at-risk", {("setting-left", None)}, "Set that setting once"),
         ("spectral_norm_beside_idle_thread", "nothing-found", set(), "covers only"),
     ],
 )
 def test_a_job_from_the_field(name, verdict, found, advice):
-    (result,) = check([str(SCRIPTS / f"{name}.py")], guarded_only=verdict != "needs-guard")
+    (result,) = check(
+        [str(SCRIPTS / f"{name}.py")], guarded_only=verdict != "needs-guard", own_rng="seed" in name
+    )
     assert result.verdict == verdict, result.findings
     # The plain run may also meet the races of a compile.
     assert found <= found_in(result) if verdict == "needs-guard" else found == found_in(result)
-    assert advice in result.advice[0] and "own_rng" not in str(result.advice)
+    assert advice in result.advice[0]
 
 
 @pytest.mark.parametrize(
@@ -163,7 +165,10 @@ def test_cudnn_flags_that_overlap_are_found():
 def test_a_job_that_cannot_run_twice_is_not_blamed_on_threads(tmp_path):
     (result,) = check([str(SCRIPTS / "cannot_run_twice.py")], folder=tmp_path)
     assert (result.verdict, result.findings) == ("fails-anyway", [])
-    assert result.detail.startswith("The job cannot run twice") and "FileExistsError" in result.detail
+    assert (
+        result.detail.startswith("Only the run with fxlab's guard failed")
+        and "FileExistsError" in result.detail
+    )
 
 
 def test_following_the_advice_passes_the_gate_and_says_that_the_clash_is_gone(script):
@@ -173,24 +178,15 @@ def test_following_the_advice_passes_the_gate_and_says_that_the_clash_is_gone(sc
     (line,) = re.findall(r"`(import .*?)`", " ".join(before.advice))
     (after,) = check([str(script(job.format(line)))], as_is=True)
     assert (before.verdict, after.verdict) == ("at-risk", "nothing-found")
-    assert "No seed or restore" in after.detail and "new input" not in str(after.advice)
+    assert "other libraries" in after.detail and "new input" not in str(after.advice)
 
 
-def test_a_seed_that_the_guard_cannot_settle_is_found_and_fork_rng_settles_it(script):
-    job = (
-        f"import fxlab.guard; fxlab.guard.install()\n{re.sub('fast = .*', '', HEAD)}"
-        + """
-def request():
-    with {}():
-        torch.manual_seed(0), torch.rand(1)
-beside(lambda: torch.rand(1), request)
-"""
-    )
-    job = "import torch\n" + job
-    (before,) = check([str(script(job.replace("{}", "contextlib.nullcontext")))], as_is=True)
-    assert found_in(before) == {("seed-clash", "cpu")} and "fork_rng" in str(before.advice)
-    (after,) = check([str(script(job.replace("{}", "torch.random.fork_rng")))], as_is=True)
-    assert after.verdict == "nothing-found", after.findings
+@pytest.mark.parametrize("how", ["torch.manual_seed(0)", "torch.set_rng_state(torch.get_rng_state())"])
+def test_a_clash_stays_under_the_default_guard_and_own_rng_clears_it(script, how):
+    job = [str(script(re.sub("fast = .*", "", HEAD) + f"beside(lambda: torch.rand(1), lambda: {how})"))]
+    (default,), (own,) = (check(job, guarded_only=True, own_rng=own_rng) for own_rng in (False, True))
+    assert (default.verdict, own.verdict) == ("still-at-risk", "nothing-found")
+    assert "install(own_rng=True)" in default.advice[0]
 
 
 # CPU generators stand in for two GPUs. The other thread draws from the second, or from the replayed one.

@@ -90,9 +90,9 @@ def test_any_prefix_keeps_the_verdict(read, name, prefix, separator, encoding):
 def test_block_boundaries_change_nothing(read, monkeypatch, block_bytes):
     log = "".join("step 1 loss 0.5\n" * 70 + sample(name) for name in EXPECTED)
     log = log.replace("torch 2.", "")  # or the size of a block would decide which release the log names
-    whole = read(log).findings
+    whole = read(log)
     monkeypatch.setattr(log_file, "BLOCK_SIZE", block_bytes)
-    assert read(log).findings == read(log.encode("utf-16")).findings == whole
+    assert read(log) == read(log.encode("utf-16")) == whole
     for finding in whole:
         number, _, text = finding.evidence[-1].partition(": ")
         assert text in line_patterns.clean(log.splitlines()[int(number) - 1])[0]

@@ -6,12 +6,10 @@ STUDIES = (
     "attention_check:draw_mask",
     "background",
     "census",
-    "failing_log",
     "fake_gpus",
     "generator_costs",
     "overhead",
     "same_numbers",
     "schedules",
     "sweep",
-    "watched_example",
 )

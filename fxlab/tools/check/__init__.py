@@ -1,5 +1,5 @@
 """`fxlab check`: run a job under the watcher, without and with the guard, and judge what was seen.
 
-runs.py starts the job, and verdicts.py and advice.py judge it. text.py, notebook.py and page.py show the
-result, and sending.py chooses what of it may be sent to others.
+runs.py starts the job, and verdicts.py and advice.py judge it. text.py and page.py show the result, and
+sending.py chooses what of it a page may hold.
 """

@@ -1,22 +1,28 @@
 """What to do about a check's findings: at most one line to paste, and then whatever that does not cure."""
 
-from typing import Any
-
 from . import explanations as say
+from .shapes import Finding, Runs
 
 NOT_ALWAYS_CURED = ("setting-left", "eager", "reset", "hang")  # the guard removes only some of their causes
+NEVER_CURED = ("config-unseen", "setting-compiled", "python", "numpy")  # kinds of finding, and generators
 
 
-def advise(findings: list[dict[str, Any]], runs: dict[str, dict[str, Any]]) -> list[str]:
+def advise(findings: list[Finding], runs: Runs) -> list[str]:
     """Return the steps for the `findings` of these `runs`. A finding in the last run was not cured."""
     steps: list[str] = []
     for finding in findings:
         run, kind, generator = runs[finding["run"]], finding["kind"], finding.get("generator")
-        is_never_cured = generator in ("python", "numpy") or kind == "config-unseen"
-        if not (run["guarded"] or is_never_cured):
+        is_curable = kind not in NEVER_CURED and generator not in NEVER_CURED
+        is_always_cured = is_curable and kind not in NOT_ALWAYS_CURED
+        if generator == "cpu" and kind != "checkpoint-mismatch":  # the guard leaves seeds as torch has them
+            steps.insert(0, say.ADD_OWN_RNG)
+            continue
+        if is_curable and not run["guarded"]:
             steps.insert(0, say.APPLY_EVERY_PATCH if run["guards"] else say.ADD_THE_GUARD)
-        elif finding["run"] == "as-is" and not (is_never_cured or kind in NOT_ALWAYS_CURED):
+        elif is_always_cured and finding["run"] == "as-is":
             steps.append(say.INSTALL_SOONER)
-        if finding["run"] == [*runs][-1] and (run["guarded"] or is_never_cured or kind in NOT_ALWAYS_CURED):
+        if finding["run"] == [*runs][-1] and (run["guarded"] or not is_always_cured):
             steps.append(say.OWN_GENERATOR[generator] if generator else say.EXPLANATIONS[kind].way_around)
-    return list(dict.fromkeys(steps))
+    return [
+        step for step in dict.fromkeys(steps) if step != say.ADD_THE_GUARD or say.ADD_OWN_RNG not in steps
+    ]

@@ -6,27 +6,44 @@ GET_FXLAB = (
     "Ask whoever sent you this page for fxlab {version}, which made it. It is not on PyPI. In that folder, "
     "run `pip install --no-deps .` with the job's Python."
 )
+ANSWERS = {
+    "needs-guard": "Yes, and fxlab's guard fixes it.",
+    "still-at-risk": "Yes.",
+    "at-risk": "Yes.",
+    "nothing-found": "No risk was found.",
+    "no-overlap": "The check could not tell.",
+    "fails-anyway": "The check could not tell.",
+}
+ONLY_WATCHED = "This run was only watched, so it has no verdict."
+NOT_SEEN = (
+    "The check does not see races in the job's own code or in other libraries, such as `from_pretrained` on "
+    "several threads. To catch those, let the job compare its threads' results with a serial run."
+)
 ADD_THE_GUARD = (
     "Run this line before your threads start, in each process: `import fxlab.guard; fxlab.guard.install()`"
+)
+ADD_OWN_RNG = (
+    "Give each thread a generator of its own, and check that with `--own-rng`. Run this line before your "
+    "threads start, in each process: `import fxlab.guard; fxlab.guard.install(own_rng=True)`"
 )
 APPLY_EVERY_PATCH = "The job's own guard lacks some patches. Call its `install()` with no `only` or `skip`."
 INSTALL_SOONER = "The job has the guard by its end. Make sure that it is installed before any thread starts."
 OWN_GENERATOR = {
-    "cpu": "Seed inside `with torch.random.fork_rng():` on the thread that draws, or give that thread a "
-    "generator of its own: `torch.Generator().manual_seed(seed)`.",
-    "cuda": "Give each thread a GPU of its own, and call `torch.cuda.set_device` before the seed. Or give it "
-    "a generator of its own: `torch.Generator(device).manual_seed(seed)`.",
+    "cpu": "Give that thread a generator of its own: `torch.Generator().manual_seed(seed)`.",
+    "cuda": "Give each thread a GPU of its own, call `torch.cuda.set_device` before the seed, and pass "
+    "`own_rng=True` to the guard. Or give it a generator of its own: "
+    "`torch.Generator(device).manual_seed(seed)`.",
     "python": "Give each thread, or each request, a generator of its own: `random.Random(seed)`.",
     "numpy": "Give each thread, or each request, a generator of its own: `numpy.random.default_rng(seed)`.",
 }
-RUN_AFRESH = (
-    "Clear what the first run left, such as an output folder, and check again with `--guarded-only`. If "
-    "that fails too, the guard may be at fault: please report it."
+RUN_AFRESH = "Clear what the first run left, such as an output folder, and check again with `--guarded-only`."
+REPORT_THE_GUARD = (
+    "If that fails too, the guard may be at fault: please report it, and do not install it yet."
 )
 LEFT_OUT = (
-    "Left out, since they can hold secrets: the job's arguments and output, its source code, folder names, "
-    "and all but the type of any error that is not a known race. The sender can put them back with "
-    "`--include-private`."
+    "Left out, since they can hold secrets: the job's arguments, output and source code, the names of its "
+    "folders, threads, functions and error classes, and the message of any error that is not a known race. "
+    "The sender can put them back with `--include-private`."
 )
 METHOD = (
     "fxlab's guard is a set of patches that keep what `torch.compile` does on one thread away from the "
@@ -65,7 +82,8 @@ EXPLANATIONS = {
     "checkpoint-mismatch": Explanation(
         "The gradients are wrong",
         "Activation checkpointing runs a block again in the backward pass, and must draw the same random "
-        "numbers. Another thread uses the generator meanwhile, so dropout gets another mask.",
+        "numbers. Another thread uses the generator meanwhile, so dropout gets another mask. Unless "
+        "this finding is accepted, the check raises an error there, before the job can use the gradient.",
     ),
     "is-compiling": Explanation(
         "A thread took a branch that is meant for the compiler",
@@ -77,6 +95,12 @@ EXPLANATIONS = {
         "All later work in the process uses that value, which can change its precision, results or speed.",
         "Set that setting once, before threads start. Or put one lock around every block that changes it, "
         "such as `sdpa_kernel`, or `from_pretrained` with a dtype.",
+    ),
+    "setting-compiled": Explanation(
+        "A compile met another thread's temporary setting",
+        "A graph keeps the settings that held while it was compiled, such as the attention backends that "
+        "`sdpa_kernel` allows. If it depends on one, its speed, memory or rounding is changed for good.",
+        "Compile before that thread starts, or put one lock around its block and each compiled call.",
     ),
     "eager": Explanation(
         "Compiled code silently ran uncompiled",
@@ -91,11 +115,13 @@ EXPLANATIONS = {
         "A thread compiled without the job's config",
         "From torch 2.12 each thread has its own config, and a new thread starts with torch's defaults.",
         "Set that config inside each worker, such as in a pool's `initializer`.",
+        when_sent="compiled without a config value that the main thread had set",
     ),
     "stale-graph": Explanation(
         "An outdated graph is served for good",
         "Another thread changed a value after a compile had read it. Torch then stores the old graph under "
-        "the new value, so later calls ignore the change, with no error.",
+        "the new value, so later calls ignore the change, with no error. Unless this finding is accepted, "
+        "the check raises an error there, before the job can use the graph.",
         when_sent="compiled a graph from a value that changed during the compile",
     ),
     "export-call": Explanation(
@@ -117,17 +143,16 @@ EXPLANATIONS = {
     "hang": Explanation(
         "The job hung",
         "It made no progress, and had to be stopped.",
-        "Read the stacks for what the compile waits on. Finish imports before threads start, and do not let "
-        "a compile wait for another thread's compile.",
+        "Finish imports before threads start, and do not let a compile wait for another thread's compile.",
     ),
     "failure": Explanation(
         "The job failed without the guard, and not with it",
-        "The cause is not one that fxlab knows. The end of the job's output may show it.",
+        "The cause is not one that fxlab knows.",
         when_sent="failed",
     ),
     "error": Explanation(
         "An error ended a thread or a task",
-        "That work was lost. The error is not one of the thread bugs that fxlab knows.",
+        "That work was lost. The check cannot tie the error to a thread bug that it knows.",
         when_sent="failed",
     ),
 }

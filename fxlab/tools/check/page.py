@@ -1,25 +1,30 @@
-"""`fxlab check -o DIR`: a check's result as one HTML page, for someone who was not there."""
+"""A check's result as one HTML page, for someone who was not there: in a file, or in a notebook."""
 
 from __future__ import annotations
 
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-from markupsafe import Markup
+from IPython.display import HTML
 
-from ... import __version__
+from ... import __version__, plots
 from ...errors import FxlabError, file_errors
 from ...files import write_together
 from ...pages.templating import GENERATOR, templates
+from ...plots.style import Plot
 from ...results import Results
 from ...results.privacy import without_escape_codes
-from . import explanations, notebook, text, verdicts
+from ...results.showing import without_math
+from . import explanations, text
+from .sending import for_sending
 
 MARKS = {"check.html": GENERATOR, "check.json": '"kind": "check"'}
 
 
 def require_room(folder: Path) -> None:
+    """Raise unless a page can be written into `folder` with nobody's file replaced."""
     with file_errors(f"cannot write to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -30,31 +35,45 @@ def require_room(folder: Path) -> None:
                 )
 
 
-def write(results: Results, folder: str | os.PathLike[str]) -> Path:
-    """Write check.html and check.json for the check `results` into `folder`, and return the page's path.
+def write(found: Results, folder: str | os.PathLike[str], include_private: bool = False) -> Path:
+    """Write check.html and check.json for the check `found` into `folder`, and return the page's path.
 
-    They hold all of `results`, so pass it through `for_sending` first to leave the private parts out.
+    They leave out whatever the job named or printed, unless `include_private` is true.
     """
-    notebook.require_finished(results)
+    sent = contents(found, include_private)
     require_room(folder := Path(folder).expanduser())
-    header = {**results.header, "kind": "check"}
-    saved = Results(results, environment=results.environment, header=header, recorded=True)
-    result = saved[0]
-    steps = list(result.advice)
-    if any("import fxlab.guard" in step for step in steps):
-        steps.insert(0, explanations.GET_FXLAB.format(version=__version__))
-    template = templates().get_template("job.html")
-    markup = template.render(
-        result=result,
-        answer=verdicts.ANSWERS.get(result.verdict, "This run was only watched, so it has no verdict."),
-        method=explanations.METHOD,
-        steps=steps,
-        text=text,
-        version=__version__,
-        timelines=[Markup(plot.as_html(with_narrow=True)) for plot in notebook.timeline_plots(saved)],
-        provenance=saved.provenance,
-    )
-    page = folder / "check.html"
+    sent = Results(sent, environment=sent.environment, header=sent.header | {"kind": "check"}, recorded=True)
+    texts = {folder / "check.html": _render("job.html", sent), folder / "check.json": sent.to_json()}
     with file_errors(f"cannot write to {folder}"):
-        write_together({page: without_escape_codes(markup), folder / "check.json": saved.to_json()})
-    return page
+        write_together(texts)
+    return folder / "check.html"
+
+
+def show(found: Results, include_private: bool = False) -> HTML:
+    """Return the page that write() makes of the check `found` with `include_private`, for a notebook."""
+    return HTML(without_math(_render("check.html", contents(found, include_private))))
+
+
+def contents(found: Results | None, include_private: bool = False) -> Results:
+    """Return what a page holds of the check `found`, which is all of it only with `include_private`."""
+    if not found:
+        raise FxlabError("there is no check to show: the cell that runs the job has not finished")
+    return found if include_private else for_sending(found)
+
+
+def _render(template: str, found: Results) -> str:
+    names = {"say": explanations, "text": text, "version": __version__, "timelines": list(timelines(found))}
+    return without_escape_codes(templates().get_template(template).render(found=found, **names))
+
+
+def timelines(found: Results) -> Iterator[Plot]:
+    """Draw what each thread did in each run of the check `found`, around that run's first finding."""
+    for name, run in found[0].runs.items():
+        findings = [each["what"] for each in found[0].findings if each["run"] == name]
+        outcome = f"{len(findings) or 'no'} finding{'s' * (len(findings) > 1)}"
+        if not findings and (run.get("ending") or any(e["kind"] == "error" for e in run["timeline"])):
+            outcome = "it had errors, which the check cannot tie to a thread bug"
+        if run["timeline"]:
+            drawn = [{"timeline": run["timeline"], "torch": found[0].torch}]
+            one = Results(drawn, environment=found.environment, header=found.header, recorded=found.recorded)
+            yield plots.timeline(one, f"The {name} run: {outcome}", around=findings)

@@ -28,15 +28,19 @@ from ...results.outcomes import summary
 from ...results.privacy import without_escape_codes
 from ..exec.commands import command_line
 from ..triage import triage
+from ..watch.accepting import ACCEPT_VARIABLE
 from ..watch.call_sites import users_line
 from ..watch.messages import headline
 from ..watch.plan import HOLD_VARIABLE
 from ..watch.record import of_children
 from . import text, verdicts
+from .explanations import EXPLANATIONS
+from .shapes import Run
 
 STOP_SECONDS = 20  # from SIGTERM to SIGKILL
 IDLE_SECONDS, IDLE_CPU_SECONDS = 60, 1.0
 PROGRESS_SECONDS = 10
+STOPS = {"hang": "it hung", "idle": f"it hung: nothing ran for {IDLE_SECONDS} s. A server needs --seconds"}
 
 
 def check(
@@ -50,6 +54,7 @@ def check(
     as_is: bool = False,
     own_rng: bool = False,
     patches: Sequence[str] = (),
+    accept: Sequence[str] = (),
     tell: Callable[[str], None] | None = None,
 ) -> Results:
     """Run the job that `words` start, in `folder`, and judge it.
@@ -63,6 +68,12 @@ def check(
         )
     if seconds is not None and not 0 < seconds < math.inf:
         raise FxlabError(f"seconds must be a number above 0, not {seconds}")
+    for rule in accept:
+        kind, has_place, _ = rule.partition(":")
+        if rule != "no-overlap" and not (has_place and kind in EXPLANATIONS):
+            raise FxlabError(
+                f"--accept takes no-overlap or KIND:FILE:LINE, not {rule!r}. Kinds: {', '.join(EXPLANATIONS)}"
+            )
     runner, job = runner_for(python=python), ["-m"] * is_module + words
     search = os.pathsep.join([os.path.dirname(runner.python)] * bool(python) + os.get_exec_path())
     if not is_module:
@@ -72,14 +83,11 @@ def check(
     if not guarded_only:
         flags["as-is"] = ["--no-guard"]
     if not as_is:
-        flags["guarded"] = ["--own-rng", *patches] if own_rng else [*patches]
+        flags["guarded"] = ["--own-rng"] * own_rng + [*patches]
     keep_output, tell = tell is not None, tell or (lambda _: None)
-    how = (
-        "twice: without fxlab's guard, and then with it. Whatever it does, it does twice"
-        if len(flags) == 2
-        else "once"
-    )
-    tell(f"this runs `{shlex.join(job)}` {how}.")
+    twice = "twice: without fxlab's guard, and then with it. Whatever it does, it does twice"
+    tell(f"this runs `{shlex.join(job)}` {twice if len(flags) > 1 else 'once'}.")
+    variables = {"PATH": search, ACCEPT_VARIABLE: "\n".join(accept)}
     environment, start = runner.environment, time.perf_counter()
     with tempfile.TemporaryDirectory(prefix="fxlab-check-") as scratch:
         runs = {}
@@ -88,10 +96,10 @@ def check(
             tell(f"run {number} of {len(flags)} has begun")
             path = Path(scratch, f"run-{number}.json")
             command = ["exec", "--record", str(path), *options, *(job if is_module else ["--", *job])]
-            run = _run(runner, command, path, folder, search, seconds, tell)
+            run = _run(runner, command, path, folder, variables, seconds, tell)
             is_plain = name == "as-is" and not as_is and not run["guards"]
-            runs["plain" if is_plain else name] = {**run, "own_rng": own_rng and name == "guarded"}
-        about = {"job": shlex.join(job), "torch": environment["torch"], **verdicts.judge(runs)}
+            runs["plain" if is_plain else name] = run
+        about = {"job": shlex.join(job), "torch": environment["torch"], **verdicts.judge(runs, accept)}
         if keep_output and (about["findings"] or about["errors"] or about["verdict"] == "fails-anyway"):
             kept = tempfile.mkdtemp(prefix="fxlab-output-")
             logs = [str(shutil.move(log, kept)) for log in Path(scratch).glob("*.log")]
@@ -117,14 +125,14 @@ def _run(
     command: list[str],
     path: Path,
     folder: Path | None,
-    search: str,
+    variables: dict[str, str],
     seconds: float | None,
     tell: Callable[[str], None],
-) -> verdicts.Run:
+) -> Run:
     mark = os.urandom(8).hex()
     variables = {
         HOLD_VARIABLE: mark,
-        "PATH": search,
+        **variables,
         "PYTHONFAULTHANDLER": "1",
         "PYTHONUNBUFFERED": "1",
         # A hit in either graph cache skips the trace, and so the race. The two runs share only kernels.
@@ -138,9 +146,9 @@ def _run(
     with runner.server(fresh=True) as server:
         job = Job(server, "tools.check.keeper:keep", arguments, timeout=0)  # _wait decides
         try:
-            ending = _wait(job, path, seconds, tell)
+            stop = _wait(job, path, seconds, tell)
             stacks = _stacks(path)
-            if ending:
+            if stop:
                 _stop(job, mark, signal.SIGTERM)
         except KeyboardInterrupt:
             tell(f"asking the job to stop. It has {STOP_SECONDS} s; press Ctrl-C again to kill it")
@@ -154,32 +162,39 @@ def _run(
         raise FxlabError(f"the job did not start: {printed.strip() or status}")
     first = load(path)
     processes = [first[0], *(each[0] for each in of_children(path, first.header["run"]).values())]
-    run = {**verdicts.summarise(processes), "printed": printed[-4000:], "stopped": ending == "time"}
-    run["failure"] = _failure(run, ending, status, processes)
+    run = verdicts.summarise(processes)
+    run.update(printed=printed[-4000:], stopped=stop == "time", hung=stop in ("hang", "idle"))
+    # `ending` is in our own words, so it can be sent. `failure` also quotes the job.
+    run["ending"] = run["failure"] = STOPS.get(stop) or _ending(run, "0" if stop else status, processes)
+    run["stood_at"] = _places(stacks or printed) if run["ending"] else []
     if stacks:
         run["tracebacks"]["every thread"] = stacks
-    if ending == "hang":
-        run["failures"].append(
-            _finding("hang", "hung in a compile, in a trace, or with the GIL held", stacks)
-        )
-    elif run["failure"] and all(failure["kind"] == "error" for failure in run["failures"]):
-        _add_what_the_output_shows(run, log, printed)
+    if stop == "hang":
+        _add_finding(run, "hang", "hung in a compile, in a trace, or with the GIL held")
+    elif run["ending"]:
+        errors = [headline(failure, alone=True) for failure in run["failures"] if failure["raised"]]
+        run["failure"] = ". ".join([run["ending"], *(errors or text.own_output(run))[-1:]])
+        if all(failure["kind"] == "error" for failure in run["failures"]):
+            _add_what_the_output_shows(run, log)
     return run
 
 
-def _add_what_the_output_shows(run: verdicts.Run, log: Any, printed: str) -> None:
+def _add_what_the_output_shows(run: Run, log: Any) -> None:
     """A segfault or the job's own watchdog leaves its evidence in the output alone."""
     for found in triage(log):
-        is_fatal = found.error.startswith("Fatal")
         if found.error == "hang":
-            run["failures"].append(_finding("hang", "hung in a compile or a trace", printed))
-        elif found.verdict == "thread-bug" and is_fatal:
-            run["failures"].append(_finding("race-error", f"died: {found.error}. {found.reason}", printed))
-        elif is_fatal:
-            run["failures"].append(_finding("error", f"died: {found.error}", printed))
+            run["hung"] = True
+            _add_finding(run, "hang", "hung in a compile or a trace")
+        elif found.error.startswith("Fatal") and found.verdict == "thread-bug":
+            _add_finding(run, "race-error", f"died: {found.error}. {found.reason}")
         elif found.hazards or found.verdict == "not-a-race":
             run["failure"] = f"{run['failure'].rstrip('.')}. {found.reason} {found.advice}"
             return
+
+
+def _add_finding(run: Run, kind: str, what: str) -> None:
+    """A finding about the whole job, and about no thread of it."""
+    run["failures"].append({"kind": kind, "thread": "the job", "what": what, "raised": False})
 
 
 def _stop(job: Job, mark: str, number: int) -> None:
@@ -220,33 +235,23 @@ def _stacks(path: Path) -> str:
     return "".join(file.read_text(errors="replace") for file in path.parent.glob(f"{path.stem}*.stacks"))
 
 
-def _failure(run: verdicts.Run, ending: str, status: str, processes: list[Result]) -> str:
-    errors = [headline(failure, alone=True) for failure in run["failures"] if failure["raised"]]
-    if ending in ("hang", "idle"):
-        return "it hung" + f": nothing ran for {IDLE_SECONDS} s. A server needs --seconds" * (
-            ending == "idle"
-        )
+def _ending(run: Run, status: str, processes: list[Result]) -> str:
+    """How a job that did not hang has failed, if it has."""
+    if status.startswith("-"):
+        return f"it died on {signal_name(-int(status))}"
+    if status != "0":
+        return f"it exited with status {status}"
     if run["dead_threads"]:
-        return errors[-1] if errors else "a thread died"
-    if not ending and status != "0":
-        how = f"died on {signal_name(-int(status))}" if status[:1] == "-" else f"exited with status {status}"
-        return "; its last line: ".join([f"it {how}", *text.own_output(run)[-1:]])
-    exits = [f"in a child, {c.detail}" for c in processes[1:] if c.detail.startswith("the script exited")]
-    deaths = [death for process in processes for death in process.dead_children]
-    return next(iter(deaths + exits * (not ending)), "")
+        return "an error ended one of its threads"
+    if not run["stopped"] and any(child.detail.startswith("the script exited") for child in processes[1:]):
+        return "a child process exited with an error"
+    return next((death for process in processes for death in process.dead_children), "")
 
 
-def _finding(kind: str, what: str, stacks: str) -> dict[str, Any]:
-    """A finding about the whole job, at the user's line in each stack that faulthandler has dumped."""
-    lines: dict[str | None, None] = {}
+def _places(stacks: str) -> list[str]:
+    """The user's line in each stack that faulthandler has dumped."""
+    lines = []
     for dump in stacks.split("(most recent call first)")[1:]:
         frames = re.findall(r'File "(.*)", line (\d+) in (.*)', dump)[::-1]
-        lines[users_line([FrameSummary(path, int(line), name) for path, line, name in frames])] = None
-    return {
-        "kind": kind,
-        "thread": "the job",
-        "what": what,
-        "line": "; ".join(filter(None, lines)),
-        "raised": False,
-        "culprit": None,
-    }
+        lines.append(users_line([FrameSummary(path, int(line), name) for path, line, name in frames]))
+    return list(dict.fromkeys(filter(None, lines)))

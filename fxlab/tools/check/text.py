@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator
-from typing import Any
 
+from ...results import Result
 from ...results.privacy import without_escape_codes
+from ..watch.accepting import rule_for
 from ..watch.messages import headline
 from .explanations import EXPLANATIONS, METHOD, Explanation
+from .shapes import Finding, Run
 
 
-def finding(found: dict[str, Any]) -> tuple[str, list[str]]:
+def finding(found: Finding) -> tuple[str, list[str]]:
     """What happened, and where each thread was."""
     threads = ", ".join(f"{count} on {name}" for name, count in found.get("times_by_thread", {}).items())
     times = f" ({found['times']} times: {threads})".replace(": )", ")") if found["times"] > 1 else ""
@@ -20,17 +23,18 @@ def finding(found: dict[str, Any]) -> tuple[str, list[str]]:
         verb = found.get(f"{prefix}line_is", "was")
         places += [f"{found[name]} {verb} at {line}"] if line and line != submitted else []
         places += [f"{found[name]} was running a task submitted at {submitted}"] if submitted else []
-    return headline(found, alone=found.get("is_unexplained", False)) + times, places
+    accepted = " This is accepted." if found.get("accepted") else ""
+    return headline(found, alone=found.get("is_unexplained", False)) + times + accepted, places
 
 
-def by_kind(result: dict[str, Any]) -> Iterator[tuple[Explanation, list[dict[str, Any]]]]:
+def by_kind(result: Result) -> Iterator[tuple[Explanation, list[Finding]]]:
     """A check's findings, and then the job's other errors, each kind with its explanation."""
     everything = [*result["findings"], *result.get("errors", [])]
     for kind in dict.fromkeys(found["kind"] for found in everything):
         yield EXPLANATIONS[kind], [found for found in everything if found["kind"] == kind]
 
 
-def own_guard(result: dict[str, Any]) -> str:
+def own_guard(result: Result) -> str:
     """Which guard the job installed for itself, if a run could tell."""
     if "as-is" not in result["runs"]:
         return ""
@@ -43,7 +47,7 @@ def own_guard(result: dict[str, Any]) -> str:
     return " ".join(sentences) or "The job installed no guard."
 
 
-def own_output(run: dict[str, Any]) -> list[str]:
+def own_output(run: Run) -> list[str]:
     """The last lines that the job printed, without fxlab's."""
     return [
         line
@@ -52,17 +56,19 @@ def own_output(run: dict[str, Any]) -> list[str]:
     ]
 
 
-def for_terminal(result: dict[str, Any]) -> str:
+def for_terminal(result: Result) -> str:
     lines = [f"{result['verdict']}: {result['detail']}", *filter(None, [own_guard(result)])]
     for explanation, found_together in by_kind(result):
         lines += ["", f"{explanation.title}. {explanation.cost}"]
         for found in found_together:
             what, places = finding(found)
             lines += [f"  In the {found['run']} run, {what}", *(f"    {place}" for place in places)]
+            if found.get("accepted") is False:
+                lines.append(f"    If this is meant to be so: --accept {shlex.quote(rule_for(found))}")
     for name, run in result["runs"].items():
         if stacks := run["tracebacks"].get("every thread"):
             lines += ["", f"Every thread's stack, in the {name} run:", stacks]
-    for name, run in [pair for pair in result["runs"].items() if pair[1].get("failure")][-1:]:
-        lines += ["", f"The {name} run failed. The end of its output:", *own_output(run)[-15:]]
+        if ending := run.get("ending"):
+            lines += ["", f"The {name} run failed: {ending}. The end of its output:", *own_output(run)[-15:]]
     lines += ["", *(f"Next: {step}" for step in result["advice"]), "", METHOD]
     return without_escape_codes("\n".join(lines))

@@ -3,35 +3,35 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from ...errors import FxlabError
 from ...results import Result, Results
 from ..exec.lost_pythons import HOW_IT_IS_LOST
+from ..triage.signatures import signature_of
+from ..watch.accepting import is_accepted
 from ..watch.record import COUNTS
+from . import explanations as say
 from .advice import advise
-from .explanations import RUN_AFRESH
+from .shapes import Finding, Run, Runs
 
-Run = dict[str, Any]
-EXIT_STATUS = {
-    **dict.fromkeys(["needs-guard", "still-at-risk", "at-risk"], 1),
-    **{"nothing-found": 0, "no-overlap": 3, "fails-anyway": 3},
-}
-ANSWERS = {
-    "needs-guard": "Yes, and fxlab's guard fixes it.",
-    "still-at-risk": "Yes.",
-    "at-risk": "Yes.",
-    "nothing-found": "No risk was found.",
-    "no-overlap": "The check could not tell.",
-    "fails-anyway": "The check could not tell.",
-}
+Conclusion = tuple[str, str, list[str]]  # the verdict, its summary, and the advice
+
+
+def exit_status(result: Result) -> int:
+    """Return 0 if the check `result` passes, 1 for a finding, and 3 if it proves nothing."""
+    if result.verdict == "nothing-found" or result.accepted:
+        return 0
+    return 3 if result.verdict in ("no-overlap", "fails-anyway") else 1
 
 
 def summarise(processes: list[Result]) -> Run:
     """One run, from the record of each of its processes. With several, a thread's name has its process's."""
 
     def named(item: dict[str, Any], process: Result) -> dict[str, Any]:
-        return {**item, "thread": item["thread"] + f" (pid {process.get('pid')})" * (len(busy) > 1)}
+        keys = [key for key in ("thread", "culprit", "other") if item.get(key) and len(busy) > 1]
+        return item | {key: f"{item[key]} (pid {process.get('pid')})" for key in keys}
 
     busy = [process for process in processes if process.timeline]
     # A record that predates `kind` lists its recompile limits apart from its failures.
@@ -57,86 +57,137 @@ def summarise(processes: list[Result]) -> Run:
     }
 
 
-def judge(runs: dict[str, Run]) -> dict[str, Any]:
-    """`runs` has the plain or the as-is run, then the guarded one; or only one of them."""
-    first, last = next(iter(runs.values())), list(runs.values())[-1]
-    found = {name: _findings(name, run, last if run is first else first) for name, run in runs.items()}
-    findings = [each for name in runs for each in _distinct(name, found[name])]
-    others = {name: [f for f in run["failures"] if f not in found[name]] for name, run in runs.items()}
-    errors = [{**each, "is_unexplained": True} for name in runs for each in _distinct(name, others[name])]
-    verdict, summary, advice = _verdict(findings, runs)
+def judge(runs: Runs, accept: Sequence[str] = ()) -> dict[str, Any]:
+    """Judge the `runs`. Findings that match a rule in `accept` are listed, but do not count."""
+    first, last = _ends(runs)
+    findings, errors = [], []
+    for name, run in runs.items():
+        found = _findings(name, run, last if run is first else first)
+        findings += [each | {"accepted": is_accepted(each, accept)} for each in _distinct(name, found)]
+        others = [failure for failure in run["failures"] if failure not in found]
+        errors += [each | {"is_unexplained": True} for each in _distinct(name, others)]
+    counted = [each for each in findings if not each["accepted"]]
+    verdict, summary, advice = _verdict(counted, runs)
+    # A job may prevent overlaps on purpose, but nobody means the check to miss a part of it.
+    accepted = verdict == "no-overlap" and verdict in accept and not _unseen(runs)
+    if accepted:
+        summary += " `--accept` lets this verdict pass."
+    if counted != findings:
+        summary += " That leaves aside the findings that are marked as accepted."
     # The summary is all in our own words, so it can be sent. The detail also quotes the job.
     quoted = [f"It could not reach: {command}" for command in last["unreached"]]
     if verdict == "fails-anyway":
         quoted = [f"The failure: {last['failure'] or first['failure']}"]
     elif errors:
-        summary += " Errors that no known thread bug explains also ended some of its threads or tasks."
-    detail = " ".join([summary, *quoted])
-    return dict(
-        verdict=verdict, summary=summary, detail=detail, advice=advice, findings=findings, errors=errors
-    )
+        summary += " Errors that it cannot tie to a thread bug also ended some threads or tasks."
+    words = {"summary": summary, "detail": " ".join([summary, *quoted]), "advice": advice}
+    return {"verdict": verdict, "accepted": accepted, **words, "findings": findings, "errors": errors}
 
 
-def _verdict(findings: list[dict[str, Any]], runs: dict[str, Run]) -> tuple[str, str, list[str]]:
-    first, (last_name, last) = next(iter(runs.values())), list(runs.items())[-1]
-    advice = advise(findings, runs)
-    if any(finding["run"] == last_name for finding in findings):
-        if last_name == "as-is":
-            return "at-risk", "Something goes wrong in the job as it is.", advice
-        return "still-at-risk", "Something goes wrong even with fxlab's guard installed.", advice
-    if last["failure"] and not first["failure"]:
+def _ends(runs: Runs) -> tuple[Run, Run]:
+    """The first run and the last, which may be the same."""
+    in_order = list(runs.values())
+    return in_order[0], in_order[-1]
+
+
+def _verdict(findings: list[Finding], runs: Runs) -> Conclusion:
+    first, last = _ends(runs)
+    advice, unseen = advise(findings, runs), _unseen(runs)
+    is_uncured = any(runs[finding["run"]] is last for finding in findings)
+    if (last["failure"] and not first["failure"]) or (last["hung"] and not first["hung"]):
         summary = (
-            "The job cannot run twice, it seems: only its second run failed, and by no known thread bug."
+            f"Only the run with fxlab's guard {'hung' if last['hung'] else 'failed'}. Either the job cannot "
+            "run twice, or the guard is at fault."
         )
-        return "fails-anyway", summary, [RUN_AFRESH, *advice]
-    if last["failure"] or (not findings and first["failure"]):
-        advice = ["Fix that, and check again. If it fails only with threads, try processes, or one lock."]
-        return "fails-anyway", "The job fails, and no known thread bug explains it.", advice
-    if not last["processes"]:
-        return "no-overlap", "None of the job's Pythons was checked, or had the guard.", [HOW_IT_IS_LOST]
-    unseen = [f"a detector could not attach to {name}" for name in first["unattached"] + last["unattached"]]
-    if last["unreached"]:
-        unseen.append("it started a Python that fxlab could not reach")
-    missed = f" The check did not see all of the job: {'; '.join(dict.fromkeys(unseen))}." if unseen else ""
-    if findings:
-        summary = "A thread bug showed in the first run, and was not seen with fxlab's guard."
-        return "needs-guard", summary + missed, advice
-    if unseen:
-        strange = "This torch, or a library that patches it, differs from those that fxlab knows."
-        return "no-overlap", missed.strip(), [HOW_IT_IS_LOST if last["unreached"] else strange]
-    return _without_findings(first)
-
-
-def _without_findings(run: Run) -> tuple[str, str, list[str]]:
-    again = ["This covers only the code and inputs that ran. Check again when they, or torch, change."]
-    no_clash = "No seed or restore of a random generator clashed with another thread."
-    if not (run["spans"] or run["compile_calls"] or run["stopped"]):
-        if run["threads"]:
-            return "nothing-found", f"The job compiled nothing. {no_clash}", again
         return (
-            "no-overlap",
-            "The job compiled nothing and started no thread, so there was nothing to check.",
-            again,
+            "still-at-risk" if is_uncured else "fails-anyway",
+            summary,
+            [say.RUN_AFRESH, say.REPORT_THE_GUARD],
         )
-    overlaps = (
+    if is_uncured and "guarded" not in runs:
+        return "at-risk", "Something goes wrong in the job as it is.", advice
+    if is_uncured:
+        return "still-at-risk", "Something goes wrong even with fxlab's guard installed.", advice
+    if last["failure"] or (first["failure"] and not findings):
+        advice = ["Fix that, and check again. If it fails only with threads, try processes, or one lock."]
+        return "fails-anyway", "The job fails, and the check cannot tie that to a thread bug.", advice
+    if not findings:
+        return ("no-overlap", unseen, [_how_to_see(last)]) if unseen else _without_findings(first)
+    if not all(_was_tried(finding, first, last) for finding in findings):
+        summary = (
+            "A thread bug showed in the first run. The guard is untested: the run with it never came to the "
+            "same situation."
+        )
+        return "at-risk", summary, [say.RUN_AFRESH, *advice]
+    summary = f"A thread bug showed in the first run, and was not seen with fxlab's guard. {unseen}"
+    return "needs-guard", summary.strip(), advice
+
+
+def _was_tried(finding: Finding, first: Run, guarded: Run) -> bool:
+    """Whether the guarded run did the kind of work in which the first run had this finding."""
+    if finding["kind"] == "checkpoint-mismatch":
+        return bool(guarded["checkpoints"])
+    if finding.get("generator"):
+        return bool(guarded["generator_writes"])
+    return all(guarded[count] for count in ("processes", "threads", "spans", "overlaps") if first[count])
+
+
+def _unseen(runs: Runs) -> str:
+    """What of the job the check could not see, as a sentence; or nothing."""
+    _, last = _ends(runs)
+    if not last["processes"]:
+        return "None of the job's Pythons was checked, or had the guard."
+    gaps = {f"a detector could not attach to {name}" for run in runs.values() for name in run["unattached"]}
+    if last["unreached"]:
+        gaps.add("it started a Python that fxlab could not reach")
+    return f"The check did not see all of the job: {'; '.join(sorted(gaps))}." if gaps else ""
+
+
+def _how_to_see(run: Run) -> str:
+    if run["unreached"] or not run["processes"]:
+        return HOW_IT_IS_LOST
+    return "This torch, or a library that patches it, differs from those that fxlab knows."
+
+
+def _without_findings(run: Run) -> Conclusion:
+    again = ["This covers only the code and inputs that ran. Check again when they, or torch, change."]
+    seen = (
         f"Another thread used torch during {run['overlaps']} of the job's {run['spans']} compiles and traces"
     )
-    seeds = f" {no_clash}" if run["generator_writes"] else ""
     if run["overlaps"]:
-        return "nothing-found", f"{overlaps}, and no known thread bug showed.{seeds}", again
-    advice = "Check a run in which a new input is compiled while other threads work. A server needs traffic."
-    return "no-overlap", f"{overlaps}, so this proves nothing about those.{seeds}", [advice]
+        return "nothing-found", f"{seen}, and no known thread bug showed. {say.NOT_SEEN}", again
+    if run["spans"] or run["compile_calls"] or run["stopped"]:
+        advice = (
+            "Check a run in which a new input is compiled while other threads work. A server needs traffic. "
+            "If the job prevents that on purpose, pass `--accept no-overlap`."
+        )
+        return "no-overlap", f"{seen}, so this proves nothing about those.", [advice]
+    if run["threads"]:
+        return (
+            "nothing-found",
+            f"The job compiled nothing, and no known thread bug showed. {say.NOT_SEEN}",
+            again,
+        )
+    return (
+        "no-overlap",
+        "The job compiled nothing and started no thread, so there was nothing to check.",
+        again,
+    )
 
 
-def _findings(name: str, run: Run, other: Run) -> list[dict[str, Any]]:
-    """An error that we do not know counts only if the other run lacks it, and threads could be its cause."""
+def _findings(name: str, run: Run, other: Run) -> list[Finding]:
+    """An error that may have other causes counts only if it goes away with the guard."""
     shared = {failure["what"].partition(":")[0] for failure in other["failures"]}
-    found = [
-        failure
-        for failure in run["failures"]
-        if failure["kind"] != "error"
-        or (name != "guarded" and failure["culprit"] and failure["what"].partition(":")[0] not in shared)
-    ]
+    found = []
+    for failure in run["failures"]:
+        if failure["kind"] != "error":
+            found.append(failure)
+        elif name != "guarded" and failure["what"].partition(":")[0] not in shared:
+            known = signature_of(failure.get("error", ""))
+            if known and known.hazards and run["threads"]:
+                failure.update(kind="race-error", hazards=list(known.hazards))
+            if failure["culprit"] or failure["kind"] == "race-error":
+                found.append(failure)
     threaded = run["overlaps"] or any(not e["thread"].startswith("MainThread") for e in run["timeline"])
     fails_alone = name != "guarded" and run["failure"] and not other["failure"]
     if not found and fails_alone and run["spans"] and threaded:
@@ -144,8 +195,8 @@ def _findings(name: str, run: Run, other: Run) -> list[dict[str, Any]]:
     return found
 
 
-def _distinct(name: str, failures: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    distinct: dict[object, dict[str, Any]] = {}
+def _distinct(name: str, failures: list[Finding]) -> list[Finding]:
+    distinct: dict[object, Finding] = {}
     for failure in failures:
         key = failure["what"], failure.get("line")
         entry = distinct.setdefault(key, {"run": name, **failure, "times": 0, "times_by_thread": Counter()})

@@ -18,16 +18,12 @@ def run(logs: list[str], output: Literal["text", "json", "csv"] = "text") -> int
         command = shlex.join(["fxlab", "triage", *logs, "--json"])
         header = {"kind": "triage", "command": command, "problems": result.problems}
         environment = {"python": platform.python_version(), "platform": platform.platform()}
-        text = (
-            Results(result.records(), environment=environment, header=header, recorded=True)
-            .to_json()
-            .rstrip()
-        )
+        text = Results(result.records(), environment=environment, header=header, recorded=True).to_json()
     else:
-        text = result.to_csv().removesuffix("\n") if output == "csv" else result.report()
+        text = result.to_csv() if output == "csv" else result.report()
     if text:
-        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.rstrip("\n").encode(encoding, "backslashreplace").decode(encoding), flush=True)
     for problem in result.problems:
         say(printable(problem), prefix="fxlab triage: ")
     return 2 if result.unread else 0

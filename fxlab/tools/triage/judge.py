@@ -4,7 +4,7 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import signatures as known
 from .line_patterns import FATAL, TORN_TYPE
@@ -12,6 +12,8 @@ from .signatures import Signature, Verdict, signature_of
 from .tracebacks import MAX_QUOTED_CHARACTERS, Frame, Quote, Traceback
 
 _CAUSES = {each: re.compile(each.cause) for each in known.SIGNATURES if each.cause}
+Chain = list[Traceback]  # an error, and then those that it caused
+
 _ORDER = ("thread-bug", "not-a-race", "inconclusive", "unknown")
 _TORCH = re.compile(r"/torch/(?:_\w+|fx|nn|utils)/")
 
@@ -54,59 +56,47 @@ _UNKNOWN = _Ruling(
     "Debug the error as it stands. If it only happens with threads, "
     "run `fxlab exec --watch --no-guard train.py`.",
 )
-_NO_EXCEPTION = _Ruling("inconclusive", "The traceback is cut off before its exception.", known.WHOLE_LOG)
-_ONLY_THE_WRAPPER = replace(
-    _NO_EXCEPTION,
-    reason="There is a `compile_wrapper` frame but no exception. Every error from a compiled function passes "
+_ONLY_THE_WRAPPER = (
+    "There is a `compile_wrapper` frame but no exception. Every error from a compiled function passes "
     "through that frame (in torch 2.11.0, line 1024 is the ordinary call, after the FX check at line 989 has "
-    "passed), so it is no evidence of a race.",
+    "passed), so it is no evidence of a race."
 )
 
 
 def _is_trace(frame: Frame) -> bool:
-    return frame.function == "trace" and frame.path.endswith("/fx/_symbolic_trace.py")
+    return frame.is_in("/fx/_symbolic_trace.py", "trace")
 
 
-def _has_trace(chain: list[Traceback]) -> bool:
+def _has_trace(chain: Chain) -> bool:
     return any(map(_is_trace, _stack(chain)))
 
 
 def _is_pool_worker(frame: Frame) -> bool:
-    return frame.path.endswith("/concurrent/futures/thread.py") or (
-        frame.function == "worker" and frame.path.endswith("/multiprocessing/pool.py")
-    )
-
-
-def _is_decorator(frame: Frame) -> bool:
-    return frame.function == "inner" and frame.path.endswith("/contextlib.py")
-
-
-def _is_recompute(frame: Frame) -> bool:
-    return frame.path.endswith("/utils/checkpoint.py") and frame.function in ("backward", "recompute_fn")
+    return frame.is_in("/concurrent/futures/thread.py") or frame.is_in("/multiprocessing/pool.py", "worker")
 
 
 def _may_raise(frame: Frame) -> bool:
-    return any(each.file and each.raised_in(frame.path, frame.function) for each in known.SIGNATURES)
+    return any(each.file and frame.is_in(each.file, *each.functions) for each in known.SIGNATURES)
 
 
-def _is_whole(chain: list[Traceback]) -> bool:
+def _is_whole(chain: Chain) -> bool:
     return all(each.has_header and not each.has_gap and not each.awaits_effect for each in chain)
 
 
-def _lacks_callers(chain: list[Traceback]) -> bool:
+def _lacks_callers(chain: Chain) -> bool:
     """A traceback starts where it was caught. If that is in torch or a model, a tracer may be above."""
     outermost = _stack(chain)[:1]
     return not _is_whole(chain) or any(f.function == "forward" or _TORCH.search(f.path) for f in outermost)
 
 
-def _stack(chain: list[Traceback]) -> list[Frame]:
+def _stack(chain: Chain) -> list[Frame]:
     """The failing thread's frames. A cause starts where it was caught, so its effects hold the callers."""
     frames = [frame for link in reversed(chain) for frame in link.frames]
     # The frames above a pool's worker are those of the thread that asked for the result.
     return frames[max((i for i, frame in enumerate(frames) if _is_pool_worker(frame)), default=0) :]
 
 
-def _thread(chain: list[Traceback]) -> str | None:
+def _thread(chain: Chain) -> str | None:
     first = next(iter(_stack(chain)), None)
     if first and _is_pool_worker(first):
         return "pool worker"
@@ -115,7 +105,7 @@ def _thread(chain: list[Traceback]) -> str | None:
 
 
 def _signature(each: Traceback) -> Signature | None:
-    if any(known.VALUE_CHANGED.raised_in(frame.path, frame.function) for frame in each.frames):
+    if any(frame.is_in("/torch/_guards.py", "create") for frame in each.frames):
         return known.VALUE_CHANGED
     return signature_of(each.exception.text) if each.exception else None
 
@@ -144,7 +134,7 @@ class _Tangle:
         )
         self.unclaimed = [f for f in self.frames if _may_raise(f)]
 
-    def was_tracing(self, chain: list[Traceback]) -> bool | None:
+    def was_tracing(self, chain: Chain) -> bool | None:
         """Whether the thread that printed `chain` was itself tracing, or None if the log cannot tell."""
         if self.mixed:
             return None if self.lost_a_start else self._was_tracing_by_count(chain)
@@ -152,7 +142,7 @@ class _Tangle:
             return True
         return None if _lacks_callers(chain) else False
 
-    def _was_tracing_by_count(self, chain: list[Traceback]) -> bool | None:
+    def _was_tracing_by_count(self, chain: Chain) -> bool | None:
         """In mixed output a `trace` frame may be any thread's. But two frames cannot serve three failures.
 
         So hand the frames out to the failures that depend on one, to the likeliest owner first.
@@ -166,7 +156,7 @@ class _Tangle:
         no_other_owner = len(claimants) == len(failures) or traces >= len(failures)
         return True if no_other_owner or (_has_trace(chain) and not self.shuffled) else None
 
-    def _depends_on_a_trace(self, chain: list[Traceback]) -> bool:
+    def _depends_on_a_trace(self, chain: Chain) -> bool:
         return any(self.signatures[each] in (*known.NEED_A_TRACER, known.LOST_PATCHER) for each in chain)
 
     def take_raising_frame(self, each: Traceback, signature: Signature) -> Frame | None:
@@ -179,7 +169,7 @@ class _Tangle:
             ]
             if signature.source and not any(signature.source in f.source for f in self.frames):
                 return None
-        frame = next((f for f in reversed(candidates) if signature.raised_in(f.path, f.function)), None)
+        frame = next((f for f in reversed(candidates) if f.is_in(signature.file, *signature.functions)), None)
         if frame in self.unclaimed:
             self.unclaimed.remove(frame)
         return frame
@@ -233,7 +223,7 @@ class Judge:
                     frames = "" if tangle.mixed else "".join(f.path + f.function for f in _stack(chain))
                     yield Told(self._finding(chain, each, ruling), frames)
 
-    def _finding(self, chain: list[Traceback], each: Traceback, ruling: _Ruling) -> Finding:
+    def _finding(self, chain: Chain, each: Traceback, ruling: _Ruling) -> Finding:
         quotes = [frame.quote for frame in ruling.frames or each.frames[-1:]]
         quotes += [each.exception] if each.exception else []
         return Finding(
@@ -248,22 +238,24 @@ class Judge:
             advice=ruling.advice,
         )
 
-    def _rule(self, tangle: _Tangle, chain: list[Traceback], each: Traceback) -> _Ruling | None:
+    def _rule(self, tangle: _Tangle, chain: Chain, each: Traceback) -> _Ruling | None:
         if not each.exception:
             if not each.has_header and tangle.chains[0][0].has_header:
                 return None  # these frames are quoted in the message before them
-            wrappers = tuple(frame for frame in each.frames if frame.function == "compile_wrapper")
-            if wrappers:
-                return replace(_ONLY_THE_WRAPPER, frames=wrappers[-1:])
-            return _NO_EXCEPTION if each.has_header or any(map(_may_raise, each.frames[-1:])) else None
+            if wrappers := tuple(frame for frame in each.frames if frame.function == "compile_wrapper"):
+                return _cannot_tell(_ONLY_THE_WRAPPER, frames=wrappers[-1:])
+            if each.has_header or any(map(_may_raise, each.frames[-1:])):
+                return _cannot_tell("The traceback is cut off before its exception.")
+            return None
         signature = tangle.signatures[each]
         if signature is known.VALUE_CHANGED:
-            return _as_listed(signature, ())
+            return _as_listed(signature)
         if signature is known.RECOMPILE_LIMIT:
             if self.release == 11:
-                return _as_listed(known.LIMIT_WITH_SHARED_CONFIG, ())
-            in_recompute = any(map(_is_recompute, _stack(chain)))
-            return _as_listed(known.LIMIT_IN_RECOMPUTE if in_recompute else signature, ())
+                return _as_listed(known.LIMIT_WITH_SHARED_CONFIG)
+            recompute = "/utils/checkpoint.py", "backward", "recompute_fn"
+            in_recompute = any(frame.is_in(*recompute) for frame in _stack(chain))
+            return _as_listed(known.LIMIT_IN_RECOMPUTE if in_recompute else signature)
         if (
             signature is known.BROKEN_CAPTURE
             and sum(tangle.signatures.get(t) is signature for t in chain) > 1
@@ -271,11 +263,11 @@ class Judge:
             reason = "This thread made a CUDA call that its own graph capture forbids."
             return _Ruling("not-a-race", reason, "Move that call out of the capture.")
         if signature and (frame := tangle.take_raising_frame(each, signature)):
-            return self._rule_known(tangle, chain, each, _as_listed(signature, (frame,)))
+            return self._rule_known(tangle, chain, each, _as_listed(signature, frame))
         frames_seen = not tangle.lost_a_start if tangle.mixed else bool(each.frames)
         if signature and not (signature.common and frames_seen):
             reason = "The message is a known one, but the frame that raised it is not in the log."
-            return _Ruling("inconclusive", reason, known.WHOLE_LOG, signature.hazards)
+            return _cannot_tell(reason, hazards=signature.hazards)
         if not signature and (wrapped := known.wrapped_in(each.exception.text)):
             reason = "This is part of a known message, wrapped or cut off, so the frames may be too."
             return _Ruling(
@@ -288,15 +280,13 @@ class Judge:
         if (message_cut and (each.has_header or each.frames)) or any(
             frame.quote.line == self.cut_line > each.exception.line for frame in each.frames
         ):
-            return replace(_NO_EXCEPTION, reason="The log ends in the middle of the line that would tell.")
+            return _cannot_tell("The log ends in the middle of the line that would tell.")
         if tangle.mixed and not signature and TORN_TYPE.match(each.exception.text):
-            return replace(_NO_EXCEPTION, reason="Another thread's output may have torn the message off.")
+            return _cannot_tell("Another thread's output may have torn the message off.")
         if each.lost_cause:
-            return replace(_NO_EXCEPTION, reason="The exception that caused this one is not in the log.")
+            return _cannot_tell("The exception that caused this one is not in the log.")
         if not each.has_header and FATAL.match(each.exception.text):
-            return replace(
-                _NO_EXCEPTION, reason="The process died, and the log has no stack for that thread."
-            )
+            return _cannot_tell("The process died, and the log has no stack for that thread.")
         if (
             each.frames
             and not tangle.mixed
@@ -306,9 +296,7 @@ class Judge:
             return _Ruling("inconclusive", reason, f"See whether it goes away. {known.GUARD}", hazards)
         return _UNKNOWN if each.has_header or each.frames else None
 
-    def _rule_known(
-        self, tangle: _Tangle, chain: list[Traceback], each: Traceback, listed: _Ruling
-    ) -> _Ruling:
+    def _rule_known(self, tangle: _Tangle, chain: Chain, each: Traceback, listed: _Ruling) -> _Ruling:
         """Some known failures are races only if this thread did not bring them on itself."""
         signature = tangle.signatures[each]
         if signature and signature.fixed_in > (self.release or 0):
@@ -324,10 +312,7 @@ class Judge:
             return listed
         tracing = tangle.was_tracing(chain)
         if tracing is None:
-            reason = (
-                "Whether this thread was itself tracing cannot be told: its callers are cut off, or mixed "
-            )
-            return _in_doubt(listed, reason + "with another thread's.")
+            return _in_doubt(listed, "This thread may have been tracing: its callers are cut off or mixed.")
         if tracing:
             listed = replace(listed, frames=(*[f for f in stack if _is_trace(f)][-1:], *listed.frames))
             if signature is not known.FOREIGN_MODULE:
@@ -344,7 +329,11 @@ class Judge:
         return replace(listed, frames=(*wrappers[:1], *listed.frames))
 
 
-def _as_listed(signature: Signature, frames: tuple[Frame, ...]) -> _Ruling:
+def _cannot_tell(reason: str, **more: Any) -> _Ruling:
+    return _Ruling("inconclusive", reason, known.WHOLE_LOG, **more)
+
+
+def _as_listed(signature: Signature, *frames: Frame) -> _Ruling:
     return _Ruling(signature.verdict, signature.reason, signature.advice, signature.hazards, frames)
 
 
@@ -362,7 +351,7 @@ def _rule_unregistered_module(listed: _Ruling, alone: bool) -> _Ruling:
 
 
 def _rule_patch(listed: _Ruling, stack: list[Frame], whole: bool) -> _Ruling:
-    decorators = [i for i, frame in enumerate(stack[:-1]) if _is_decorator(frame)]
+    decorators = [i for i, frame in enumerate(stack[:-1]) if frame.is_in("/contextlib.py", "inner")]
     if not whole or not decorators:
         return _in_doubt(listed, "One `config.patch` object was entered twice, by this thread or by another.")
     running = {stack[i + 1].function for i in decorators[:-1]}

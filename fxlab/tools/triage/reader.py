@@ -32,12 +32,9 @@ def triage(*logs: str | os.PathLike[str]) -> Triage:
 
     Example: [finding.verdict for finding in fxlab.triage("train.log")]
     """
-    if not logs:
-        raise BadArgument('triage() needs at least one log: a path, or "-" for standard input')
-    for log in logs:
-        if not isinstance(log, str | os.PathLike):
-            raise BadArgument(f"triage() takes each log's path as an argument, not a {type(log).__name__}")
-    result = Triage(files=[os.fsdecode(log) for log in logs])
+    if not logs or not all(isinstance(log, str | os.PathLike) for log in logs):
+        raise BadArgument('triage() takes the path of each log as an argument, or "-" for standard input')
+    result = Triage([os.fsdecode(log) for log in logs])
     for file in result.files:
         kept: list[Finding] = []
         counts: Counter[str] = Counter()
@@ -45,7 +42,7 @@ def triage(*logs: str | os.PathLike[str]) -> Triage:
             counts[finding.verdict] += 1
             if counts[finding.verdict] <= MAX_FINDINGS_PER_VERDICT:
                 kept.append(finding)
-        result.findings += sorted(_with_captures_settled(kept), key=lambda finding: finding.line)
+        result += sorted(_with_captures_settled(kept), key=lambda finding: finding.line)
         result.problems += [
             f"{file}: limit hit: kept the first {MAX_FINDINGS_PER_VERDICT} of {count} {verdict} findings"
             for verdict, count in counts.items()

@@ -3,10 +3,11 @@
 import csv
 import html
 import io
+import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Collection
+from dataclasses import asdict, fields
 from typing import Any
 
 from ...results import spreadsheet_safe
@@ -21,27 +22,17 @@ _NO_TRACEBACK = (
 _MOST_NAMED = 8
 
 
-@dataclass(repr=False)
-class Triage:
+class Triage(list[Finding]):
     """The findings of some logs. `unread` lists the files that could not be read to the end."""
 
-    files: list[str]
-    findings: list[Finding] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-    unread: list[str] = field(default_factory=list)
-
-    def __iter__(self) -> Iterator[Finding]:
-        return iter(self.findings)
-
-    def __len__(self) -> int:
-        return len(self.findings)
+    def __init__(self, files: list[str]) -> None:
+        self.files = files
+        self.problems: list[str] = []
+        self.unread: list[str] = []
 
     def __bool__(self) -> bool:
         """False only for logs that were read to the end and hold no failure."""
-        return bool(self.findings or self.unread)
-
-    def __getitem__(self, index: int) -> Finding:
-        return self.findings[index]
+        return bool(len(self) or self.unread)
 
     def records(self) -> list[dict[str, Any]]:
         return [
@@ -57,14 +48,8 @@ class Triage:
 
     def report(self) -> str:
         """The readable output, without the problems."""
-        lines = []
-        for group in self._groups():
-            first = group[0]
-            lines.append(f"{first.file}:{first.line}: {_headline(group)}")
-            for label, values in _details(group):
-                lines += [f"  {'' if i else label:<10}{value}" for i, value in enumerate(values)]
-            lines.append("")
-        return "\n".join(map(printable, [*lines, *self._summary()]))
+        lines = [line for group in self._groups() for line in _describe(group)]
+        return "\n".join(map(printable, lines + self._summary()))
 
     def __repr__(self) -> str:
         return "\n".join([self.report(), *(f"problem: {printable(problem)}" for problem in self.problems)])
@@ -76,14 +61,9 @@ class Triage:
         groups: dict[tuple[str, ...], list[Finding]] = {}
         for each in self:
             frames = [quote.partition(": ")[2] for quote in each.evidence[: -1 if each.error else None]]
-            error = re.sub(r"0x[0-9a-f]+|\d+", "0", each.error)
-            if (
-                each.verdict != "unknown"
-            ):  # Its reason says more than a message that other threads may have torn.
-                error = ""
-            groups.setdefault(
-                (each.file, each.verdict, each.reason, error, *each.hazards, *frames), []
-            ).append(each)
+            # A known failure's reason says more than its message, which other threads may have torn.
+            error = re.sub(r"0x[0-9a-f]+|\d+", "0", each.error) if each.verdict == "unknown" else ""
+            groups.setdefault((each.file, each.reason, error, *each.hazards, *frames), []).append(each)
         return list(groups.values())
 
     def _summary(self) -> list[str]:
@@ -101,26 +81,24 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def _headline(group: list[Finding]) -> str:
-    return group[0].verdict + (f", {len(group)} times" if len(group) > 1 else "")
-
-
-def _some(names: list[str]) -> list[str]:
+def _some(names: Collection[str]) -> str:
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return [", ".join(names[:_MOST_NAMED]) + more] if names else []
+    return ", ".join(list(names)[:_MOST_NAMED]) + more
 
 
-def _details(group: list[Finding]) -> list[tuple[str, list[str]]]:
-    first = group[0]
-    details = {
-        "threads": _some(list(dict.fromkeys(each.thread for each in group if each.thread))),
-        "lines": _some([str(each.line) for each in group]) if len(group) > 1 else [],
-        "hazards": _some(list(first.hazards)),
-        "why": [first.reason],
-        "evidence": list(first.evidence),
-        "next": [first.advice],
-    }
-    return [(label, values) for label, values in details.items() if values]
+def _describe(group: list[Finding]) -> list[str]:
+    """The lines for findings that are all alike."""
+    first, is_repeated = group[0], len(group) > 1
+    details = [
+        ("threads", _some({each.thread: None for each in group if each.thread})),
+        ("lines", _some([str(each.line) for each in group if is_repeated])),
+        ("hazards", _some(first.hazards)),
+        ("why", first.reason),
+        *itertools.zip_longest(["evidence"], first.evidence, fillvalue=""),
+        ("next", first.advice),
+    ]
+    headline = f"{first.file}:{first.line}: {first.verdict}" + f", {len(group)} times" * is_repeated
+    return [headline, *(f"  {label:<10}{value}" for label, value in details if value), ""]
 
 
 def _csv_cell(value: str | int | list[str] | None) -> object:

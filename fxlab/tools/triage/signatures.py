@@ -152,11 +152,11 @@ RECOMPUTE_DIFFERS = Signature(
     cause=r"- (?:\d+/\d+(?:_\d+)?): \S.*",
     given_cause="So a function was compiled again. Keep that the same in the forward and the backward pass.",
 )
-VALUE_CHANGED = Signature(  # any error below this frame counts too, whatever its message
+VALUE_CHANGED = Signature(  # any other error while dynamo builds one of its guards counts too
     r"Guard failed on the same frame it was created|_dispatch_keys\(\): incompatible function arguments"
     r"|InternalTorchDynamoError: RuntimeError: \w+ (?:changed size|mutated) during iteration",
-    "/torch/_guards.py",
-    ("create",),
+    "",
+    (),
     "inconclusive",
     ("stale-graph",),
     "A value changed during a compile: what dynamo read at the end was not what it had traced. Another "

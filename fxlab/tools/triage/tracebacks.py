@@ -34,6 +34,10 @@ class Frame:
     quote: Quote
     source: str = ""
 
+    def is_in(self, file: str, *functions: str) -> bool:
+        """Whether its path ends with `file`, and it runs one of the `functions`, if any are given."""
+        return self.path.endswith(file) and (not functions or self.function in functions)
+
 
 @dataclass(eq=False, slots=True)
 class Traceback:
@@ -159,14 +163,12 @@ class Assembler:
                     self._names_owed += 1
                     glued = line[part.end() : end].partition("  ")[0].rstrip(":^~ ")[:200]
                     self._take_names(prefix, patterns.split_thread_names(glued, self._names_owed))
-                case "frame" if not part["comma"]:
-                    self._take_dump_frame(prefix, _frame(part["path"], part["function"], quote))
-                case "frame":
-                    self._take_frame(prefix, _frame(part["path"], part["function"], quote))
-                case "notebook_frame":
-                    self._take_frame(prefix, _frame(part["notebook_path"], part["qualified"], quote))
-                case "cell":
-                    self._take_frame(prefix, _frame("<cell>", part["cell_function"] or "<module>", quote))
+                case "frame" | "notebook_frame" | "cell":
+                    path = part["path"] or part["notebook_path"] or "<cell>"
+                    function = part["function"] or part["qualified"] or part["cell_function"] or "<module>"
+                    # Only faulthandler writes no comma before the function.
+                    take = self._take_dump_frame if part["comma"] == "" else self._take_frame
+                    take(prefix, _frame(path, function, quote))
                 case "link":
                     self._accept_candidates()
                     if self._closed:

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from . import patching
 from .call_sites import own_stack, users_line
 from .generators import in_use, state_of
-from .threads import name_of
+from .threads import name_of, other_threads
 from .watcher import Watcher
 
 ELEMENTS, TOLERANCE = 257, 0.02  # dropout moves values far more than a kernel's order of summing does
@@ -81,6 +81,7 @@ def listen(watcher: Watcher, compares_all: bool) -> None:
             return None
         if (number := next(numbers)) > ALWAYS and number % THEN_EVERY and not compares_all:
             return None
+        watcher.counts.update(checkpoints=bool(other_threads()))
         # On a GPU the report comes from autograd's thread, so the trainer is noted now.
         trainer, stack = name_of(threading.current_thread()), own_stack()
 

@@ -21,7 +21,7 @@ from .endings import Endings
 from .plan import Plan
 
 STOPPED = (-signal.SIGTERM, 128 + signal.SIGTERM)
-COUNTS = ("spans", "overlaps", "dead_threads", "threads", "compile_calls", "generator_writes")
+COUNTS = ("spans", "overlaps", "dead_threads", "threads", "compile_calls", "generator_writes", "checkpoints")
 WORST_FIRST = ("crash", "wrong", "killed", "uncompiled", "invalid", "ok")
 
 
