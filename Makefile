@@ -1,4 +1,4 @@
-# Every target does its own set-up, given Python 3.11 to 3.14 and a C++ compiler.
+# Every target does its own set-up, given Python 3.11 to 3.14 with its headers, and a C++ compiler.
 PYTHON ?= $(or $(wildcard .venv/bin/python),python3)
 BIN := .venv/bin
 IDENTITY := import sys; print(sys.base_prefix, *sys.version_info[:2])
@@ -44,6 +44,8 @@ setup: .venv/installed
 		{ echo "The pinned torch needs Python 3.11 to 3.14, and '$(PYTHON)' is not that. Try: make PYTHON=python3.12" >&2; exit 1; }
 	@command -v $(firstword $(CXX)) >/dev/null || \
 		{ echo "torch.compile needs a C++ compiler, and '$(CXX)' is not on PATH. Install g++, or set CXX." >&2; exit 1; }
+	@$(PYTHON) -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null || \
+		{ echo "torch.compile needs Python's headers, and '$(PYTHON)' has no Python.h. Install python3-dev or python3-devel." >&2; exit 1; }
 	[ "$$($(PYTHON) -c '$(IDENTITY)')" = "$$($(BIN)/python -c '$(IDENTITY)' 2>/dev/null)" ] || $(PYTHON) -m venv --clear .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable '.[dev]'

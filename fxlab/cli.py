@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import os
 import re
@@ -63,6 +64,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     report.add_argument("-o", "--output", type=Path, default=Path("reports"), metavar="DIR")
     report.add_argument("--single-file", action="store_true", help="put everything in DIR/index.html")
+    earlier = "an earlier run's results folder; exit 1 if an outcome has changed"
+    report.add_argument("--baseline", type=Path, metavar="DIR", help=earlier)
     effort(report)
     interpreter(report)
 
@@ -285,7 +288,7 @@ def _report(options: argparse.Namespace) -> int:
 
     parameters = {"profile": options.profile, "device": options.device}
     parameters.update(torch_version=options.torch or "", python=options.python or "")
-    return build(options.notebooks, options.output, parameters, options.single_file)
+    return build(options.notebooks, options.output, parameters, options.single_file, options.baseline)
 
 
 def _lab(options: argparse.Namespace) -> int:
@@ -299,7 +302,8 @@ def _matrix(options: argparse.Namespace) -> int:
     from .experiment.races import matrix
 
     where = {"torch": options.torch, "python": options.python, "device": options.device}
-    results = matrix(options.hazard, options.remedy, repeat=options.repeat, progress=True, **where)
+    with contextlib.redirect_stdout(sys.stderr):  # what a remedy prints must not spoil the JSON
+        results = matrix(options.hazard, options.remedy, repeat=options.repeat, progress=True, **where)
     return _show(results, options, ("hazard", "remedy", "torch", "outcome", "detail"))
 
 

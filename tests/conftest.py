@@ -12,7 +12,11 @@ from fxlab import triage
 from fxlab.processes.runner import runner_for
 
 ROOT = Path(__file__).parent.parent
-SHARE_A_FIXTURE = ("test_notebooks", "test_installed")  # a costly one, so each file stays on one worker
+SHARE_A_FIXTURE = (
+    "test_notebooks",
+    "test_installed",
+    "test_own_code",
+)  # a costly one, so each file stays on one worker
 OTHER_TORCHES = ("2.13.0", "2.16.0")
 
 

@@ -1,6 +1,8 @@
 """From a built wheel, outside the checkout. Dependencies are borrowed, to spare gigabytes of download."""
 
 import os
+import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -8,6 +10,7 @@ import sysconfig
 import urllib.request
 from pathlib import Path
 
+import nbformat
 import psutil
 import pytest
 from conftest import ROOT
@@ -88,3 +91,44 @@ def test_lab_opens_on_the_findings_and_runs_them_to_the_end(installed, browser):
     finally:
         server.terminate()
         server.wait(60)
+
+
+@pytest.mark.other_torch
+def test_the_nightly_recipe_as_written(installed, tmp_path):
+    page = (ROOT / "docs" / "batches.md").read_text()
+    script, commands, reading = re.findall(r"(?s)```\w+\n(.*?)```", page)
+    (tmp_path / "nightly.sh").write_text(script)
+    once, every_night = commands.splitlines()
+    variables = {**os.environ, "PATH": f"{installed / 'env' / 'bin'}:{os.environ['PATH']}"}
+
+    def run(*command):
+        options = {"capture_output": True, "text": True, "timeout": 3600}
+        return subprocess.run(command, cwd=tmp_path, env=variables, **options)
+
+    for command in (once, every_night):
+        done = run("sh", "-c", command)
+        assert done.returncode == 0, done.stderr[-3000:]
+    assert re.search(r"torch +2\.11\.0 +2\.16\.0", run("python", "-c", reading).stdout)
+
+    remedy = next(installed.glob("env/lib/*/site-packages/fxlab/remedies/disable_check.py"))
+    original = remedy.read_text()
+    remedy.write_text(f"{original}\ndef enter_thread():\n    raise KeyError('planted')\n")
+    try:
+        done = run("sh", "-c", every_night)
+    finally:
+        remedy.write_text(original)
+    assert done.returncode == 1
+    for torch in ("2.11.0", "2.16.0"):
+        assert f"changed (torch {torch} then, {torch} now)" in done.stderr
+        assert "<td" in str(nbformat.read(tmp_path / f"03-{torch}.ipynb", 4).cells[-1].outputs)
+
+
+@pytest.mark.fast
+def test_make_says_when_pythons_headers_are_missing(tmp_path):
+    for name in ("Makefile", "pyproject.toml", "constraints.txt"):
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "sitecustomize.py").write_text("import sysconfig; sysconfig.get_path = lambda *_: 'absent'")
+    variables = {**os.environ, "PYTHONPATH": str(tmp_path), "PIP_NO_INDEX": "1"}
+    command = ["make", "setup", f"PYTHON={sys.executable}"]
+    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=120)
+    assert done.returncode != 0 and "Python.h" in done.stderr and not (tmp_path / ".venv").exists()

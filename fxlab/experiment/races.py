@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import platform
 import re
-from collections.abc import Callable, Iterable
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ from .dflash.devices import resolve
 from .hazards import HAZARDS, NEED_NO_GPU
 
 ENTRY = "experiment.hazards.trial:perform"
-SENT_FILE = "<dynamic-code>"  # the file name that cloudpickle gives a function
+NOT_RUN = {"outcome": "invalid", "detail": "not run: this remedy hangs on one thread too", "waited": False}
 RemedyLike = str | os.PathLike[str] | Callable[[], object]
 
 
@@ -35,7 +37,6 @@ def run(
     one_thread: bool = False,
     fresh: bool = False,
     timeout: float = 60,
-    hazard_options: dict[str, Any] | None = None,
     remedy_options: dict[str, Any] | None = None,
 ) -> Result:
     """Force one race under one remedy, in a throwaway process, and return the result.
@@ -50,7 +51,7 @@ def run(
         one_thread: do the same work in turn on one thread, as a control.
         fresh: start a new interpreter, in place of a fork.
         timeout: seconds after which the run counts as hung.
-        hazard_options, remedy_options: keyword arguments for the hazard, and for the remedy.
+        remedy_options: keyword arguments for the remedy.
 
     Example:
         fxlab.run("compile-vs-call", "guard").outcome  # "ok"
@@ -63,36 +64,20 @@ def run(
     device = resolve(device, len(runner.environment["gpus"]))
     if hazard in NEED_NO_GPU:
         device = "cpu"  # which hides the host's GPUs from the experiment
-    arguments = {
-        "hazard": hazard,
-        "remedy": sendable(remedy, runner),
-        "when": when,
-        "device": device,
-        "patience": timeout / 4,
-        "one_thread": one_thread,
-        "hazard_options": hazard_options or {},
-        "remedy_options": remedy_options or {},
-    }
-    fresh = fresh or when == "before-import"
-    found = runner.call(ENTRY, arguments, timeout=timeout, fresh=fresh, printed=remedy not in REMEDIES)
-
-    def control() -> Result:
-        # nested-trace is meant to raise, so a trace that is not meant to takes its place.
-        alone = {"one_thread": True, "hazard": "trace-vs-module" if hazard == "nested-trace" else hazard}
-        return runner.call(ENTRY, {**arguments, **alone}, timeout=timeout, fresh=fresh)
-
-    if remedy not in REMEDIES and _is_its_own_error(remedy, found, control):
+    varied = {"hazard": hazard, "device": device, "when": when, "one_thread": one_thread}
+    options = remedy_options or {}
+    arguments = {**varied, "remedy": sendable(remedy, runner), "patience": timeout / 4, "options": options}
+    call = functools.partial(runner.call, ENTRY, timeout=timeout, fresh=fresh or when == "before-import")
+    is_users = remedy not in REMEDIES
+    found = call(arguments, show_prints=is_users)
+    # nested-trace is meant to raise, so a trace that is not meant to takes its place.
+    alone = {"one_thread": True, "hazard": "trace-vs-module" if hazard == "nested-trace" else hazard}
+    if is_users and _is_its_own_error(remedy, found, lambda: call(arguments | alone)):
         found.update(
             outcome="invalid", remedy_raised=True, detail=f"the remedy itself raised: {found.detail}"
         )
-    varied = {
-        "device": device,
-        "when": when,
-        "one_thread": one_thread,
-        **(hazard_options or {}),
-        **(remedy_options or {}),
-    }
-    return Result({"hazard": hazard, "remedy": remedy_name(remedy), "waited": False, **found, **varied})
+    named = {"hazard": hazard, "remedy": remedy_name(remedy)}
+    return Result({**named, "waited": False, **found, **varied, **options})
 
 
 def matrix(
@@ -119,9 +104,8 @@ def matrix(
     Example:
         fxlab.plots.grid(fxlab.matrix(remedies=["none", "guard"]))
     """
-    pairs = list(
-        itertools.product(as_list("hazard", hazards, HAZARDS), as_list("remedy", remedies, REMEDIES))
-    )
+    listed = as_list("remedy", remedies, REMEDIES)
+    pairs = list(itertools.product(as_list("hazard", hazards, HAZARDS), listed))
     for pair in pairs:
         _validate(*pair)
     require_count("repeat", repeat)
@@ -134,8 +118,22 @@ def matrix(
     for environment in environments:
         resolve(device, len(environment["gpus"]))
     trials = list(itertools.product(runners, pairs, range(repeat)))
-    pending = (run(*pair, python=runner.python, device=device, timeout=timeout) for runner, pair, _ in trials)
-    return collect(pending, len(trials), environments[0], "matrix", progress)
+    stuck = []  # a user's remedy that hangs by itself would take the whole timeout at every hazard
+
+    def results() -> Iterator[Result]:
+        for runner, (hazard, remedy), _ in trials:
+            attempt = functools.partial(run, remedy=remedy, python=runner.python, device=device)
+            if (runner, remedy) in stuck:
+                found = runner.result({"hazard": hazard, "device": device, **NOT_RUN}, 0)
+            else:
+                found = attempt(hazard, timeout=timeout)
+            yield Result(found, remedy=remedy_name(remedy, among=listed))
+            if found.outcome == "hang" and remedy not in REMEDIES:
+                control = attempt("compile-vs-call", one_thread=True, timeout=timeout / 4)
+                if control.outcome == "hang":
+                    stuck.append((runner, remedy))
+
+    return collect(results(), len(trials), environments[0], "matrix", progress)
 
 
 def _is_its_own_error(remedy: RemedyLike, found: Result, control: Callable[[], Result]) -> bool:
@@ -151,7 +149,7 @@ def _is_its_own_error(remedy: RemedyLike, found: Result, control: Callable[[], R
         re.findall(r'File "(.*)", line', text.partition("from user code")[0])
         for text in found.tracebacks.values()
     ]
-    own = {SENT_FILE, scrub(_file_of(remedy))}
+    own = {*map(scrub, _files_of(remedy))}
     ours_or_torchs = [
         [file for file in files if file in own or file.startswith("torch/")] for files in stacks
     ]
@@ -160,12 +158,16 @@ def _is_its_own_error(remedy: RemedyLike, found: Result, control: Callable[[], R
     return control().outcome == "crash"
 
 
-def _file_of(remedy: RemedyLike) -> str:
-    if callable(remedy):
-        from ..processes.pickling import file_of
+def _files_of(remedy: RemedyLike) -> set[str]:
+    if not callable(remedy):
+        return {_path(remedy)}
+    from ..processes.pickling import files_of
 
-        return file_of(remedy)
-    return os.path.abspath(os.path.expanduser(remedy))
+    return files_of(remedy)
+
+
+def _path(file: str | os.PathLike[str]) -> str:
+    return os.path.abspath(os.path.expanduser(file))
 
 
 def _validate(hazard: str, remedy: RemedyLike) -> None:
@@ -180,7 +182,7 @@ def _validate_remedy(remedy: RemedyLike) -> None:
         return
     if not str(remedy).endswith(".py"):
         require_choice("remedy", remedy, (*REMEDIES, "processes (for bench)", "FILE.py"))
-    elif not os.path.isfile(_file_of(remedy)):
+    elif not os.path.isfile(_path(remedy)):
         raise FxlabError(f"cannot open the remedy {str(remedy)!r}: no such file")
 
 
@@ -189,7 +191,18 @@ def takes_functions(runner: Runner) -> bool:
     return tuple(runner.environment["python"].split(".")[:2]) == platform.python_version_tuple()[:2]
 
 
-def remedy_name(remedy: RemedyLike) -> str:
+def remedy_name(remedy: RemedyLike, among: Sequence[RemedyLike] = ()) -> str:
+    """Different remedies `among` these never share a name, or a grid would merge their rows."""
+    name = _name(remedy)
+    namesakes = [other for other in [*among, remedy] if _name(other) == name]
+    place = namesakes.index(remedy)
+    return f"{name} ({place + 1})" if place else name
+
+
+def _name(remedy: RemedyLike) -> str:
+    if isinstance(remedy, functools.partial):
+        keywords = [f"{name}={reprlib.repr(value)}" for name, value in remedy.keywords.items()]
+        return f"{_name(remedy.func)}({', '.join([*map(reprlib.repr, remedy.args), *keywords])})"
     if callable(remedy):
         return getattr(remedy, "__name__", type(remedy).__name__)
     path = Path(remedy)
@@ -199,7 +212,7 @@ def remedy_name(remedy: RemedyLike) -> str:
 def sendable(remedy: RemedyLike, runner: Runner) -> str | bytes:
     _validate_remedy(remedy)
     if not callable(remedy):
-        return str(remedy) if remedy in REMEDIES else _file_of(remedy)
+        return str(remedy) if remedy in REMEDIES else _path(remedy)
     from ..processes.pickling import send  # only a function needs cloudpickle
 
     if not takes_functions(runner):

@@ -27,6 +27,7 @@ def run_script(
     fresh: bool = False,
     timeout: float = 60,
     remedy_options: dict[str, Any] | None = None,
+    show_prints: bool = False,
 ) -> Result:
     """`script` is a path, or the text of a program, such as a notebook's cell."""
     if isinstance(script, str) and (re.fullmatch(r"[^\s#]+\.py", script) or os.path.isfile(script)):
@@ -41,7 +42,9 @@ def run_script(
         "text": text,
         "options": remedy_options or {},
     }
-    found = runner.call("experiment.harness.script:perform", arguments, timeout=timeout, fresh=fresh)
+    found = runner.call(
+        "experiment.harness.script:perform", arguments, timeout=timeout, fresh=fresh, show_prints=show_prints
+    )
     name = Path(path).stem if path else "cell"
     return Result({"script": name, "remedy": remedy_name(remedy), **found, **_read_exit(found)})
 

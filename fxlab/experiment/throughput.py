@@ -96,7 +96,7 @@ def compare(
         given = {"slices": EFFORT[profile]["slices"], **common, **arm}
         remedy = given.pop("remedy")
         sent = remedy if remedy == "processes" else sendable(remedy, runner)
-        name = remedy_name(remedy)
+        name = remedy_name(remedy, among=[each["remedy"] for each in arms])
         planned.append(_Arm(name, sent, given.pop("arm", name), make_settings(runner, given)))
         if remedy != "guard" and (given.get("own_rng") or given.get("release_gil")):
             raise FxlabError(f"own_rng and release_gil are options of the guard, and not of {remedy!r}")

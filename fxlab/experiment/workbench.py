@@ -6,7 +6,7 @@ import os
 import pickle
 import tempfile
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,7 +18,7 @@ from .dflash.devices import resolve
 from .studies import STUDIES
 
 STUDY_SECONDS = 900
-CALL = "from fxlab.processes.pickling import call_and_reply; call_and_reply({!r}, {!r})"
+CALL = "from fxlab.processes.pickling import call_and_reply; call_and_reply({!r})"
 
 
 class Workbench:
@@ -128,21 +128,26 @@ class Workbench:
             self._runner, throughput.make_settings(self._runner, {"device": "cpu"})
         )
 
-    def guarded(self, function: Callable[[], Any], *helpers: Callable[..., Any], **options: Any) -> Any:
-        """Call `function` in a new process, after guard.install(**options), and return its result.
+    def guarded(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        """Return function(*arguments), called in a new process after guard.install(**options).
 
-        It goes there with whatever it refers to, so it needs no `helpers`. What it prints is shown.
-        Example: lab.guarded(train)
+        It goes there with whatever it refers to, and what it prints is shown. Example: lab.guarded(train, 5)
         """
+        if not callable(function):
+            raise FxlabError(
+                f"guarded() needs a function, not a {type(function).__name__}: write guarded(f, x), "
+                "and not guarded(f(x))"
+            )
         lab = self
         if not self.takes_functions:
             lab = Workbench(self.profile, "cpu")
             print(f"Another version of Python cannot be sent a function, so this runs on torch {lab.torch}.")
         with tempfile.TemporaryDirectory(prefix="fxlab-call-") as folder:
-            Path(folder, "function").write_bytes(cast(bytes, races.sendable(function, lab._runner)))
-            text = CALL.format(folder, os.getcwd())
-            result = lab.script(text, "guard", remedy_options=options, timeout=STUDY_SECONDS)
-            print(result.get("printed", ""), end="")
+            sent = races.sendable(partial(function, *arguments), lab._runner)
+            Path(folder, "function").write_bytes(cast(bytes, sent))
+            result = lab.script(
+                CALL.format(folder), "guard", remedy_options=options, timeout=STUDY_SECONDS, show_prints=True
+            )
             if result.outcome not in ("ok", "unavailable") or not Path(folder, "result").exists():
                 raise FxlabError("\n".join([result.detail, *result.tracebacks.values()]))
             return pickle.loads(Path(folder, "result").read_bytes())

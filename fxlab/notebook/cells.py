@@ -29,12 +29,15 @@ def _ended(cell: Any) -> None:
     _this_cell.clear()
 
 
+def _failure(result: Result) -> tuple[object, object]:
+    return result.get("remedy"), result.get("detail")
+
+
 def add(result: Result) -> None:
-    """Note a finished `result`, and show what the reader's own remedy printed or raised, if that is new."""
-    printed = result.get("printed") if "hazard" in result else None
-    if printed and printed not in (earlier.get("printed") for earlier in _this_cell):
-        print(printed, end="")
-    if result.get("remedy_raised") and result.detail not in (earlier.detail for earlier in _this_cell):
-        note(f"The remedy `{result.remedy}` raised an error of its own, so it was not tested:", ok=False)
+    """Note a finished `result`. If the reader's own remedy raised or hung in a new way, show where."""
+    hung = result.get("outcome") == "hang" and "hazard" in result and "printed" in result
+    if (hung or result.get("remedy_raised")) and _failure(result) not in map(_failure, _this_cell):
+        what = f"hung in `{result.hazard}`" if hung else "raised an error of its own, so it was not tested"
+        note(f"The remedy `{result.remedy}` {what}:", ok=False)
         print(*result.tracebacks.values(), sep="\n", file=sys.stderr)
     _this_cell.append(result)

@@ -18,7 +18,7 @@ from ..experiment.shipped_results import gpu_recording, recording
 from ..experiment.workbench import Workbench
 from ..pages.notes import note
 from ..results import RESULTS_VARIABLE, Result, Results
-from ..results.baseline import CHANGE, Baseline, store
+from ..results.baseline import Baseline, store
 from . import cells, parameters
 from .claims import PROSE_TORCH, Claims
 from .tables import table
@@ -67,12 +67,12 @@ class Lab(Workbench, Claims):
         """In the last cell, show how the kept results differ from the baseline, and raise if they do."""
         if not self._baseline:
             return
-        summary, changes = self._baseline.compare(self._kept, [self._notebook], self.torch)
-        note(summary, ok=not changes)
-        if changes:
-            display(table(changes))
-        if changes or self._failures:  # papermill's log shows the error, and not the table
-            raise AssertionError("\n".join([summary, *map(CHANGE.format_map, changes), *self._failures]))
+        comparison = self._baseline.compare(self._kept, [self._notebook], self.torch)
+        note(comparison.summary, ok=comparison.passed)
+        if comparison.changes:
+            display(table(comparison.changes))
+        if self._failures or not comparison.passed:  # papermill's log shows the error, and not the table
+            raise AssertionError("\n".join([str(comparison), *self._failures]))
 
     def _keep_finished(self, results: list[Result]) -> None:
         self.finished = self.gather(results)

@@ -17,6 +17,7 @@ MEANINGS = {
     "eager": "eager: right values, silently uncompiled",
     "n/a": "n/a: needs other hardware or another torch",
     "invalid": "invalid: the test does not apply, and proves nothing",
+    "hang": "hang: it timed out; every thread's stack is in the result's tracebacks",
     "bug": "bug: the remedy itself raised; see its traceback",
     "ok*": "ok*: right, but the second thread had to wait for the first",
 }

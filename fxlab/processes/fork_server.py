@@ -11,6 +11,7 @@ import contextlib
 import faulthandler
 import gc
 import importlib
+import io
 import json
 import os
 import pickle
@@ -60,9 +61,11 @@ def _run_job(folder: Path) -> NoReturn:
 
         def append(event: timeline.Event) -> None:
             os.write(events, f"{json.dumps(event)}\n".encode())
+            if "traceback" in event:
+                with (folder / "deaths").open("a", errors="replace") as deaths:
+                    deaths.write("{thread} died:\n{traceback}".format_map(event))
 
         timeline.current = timeline.Timeline(append)
-        os.environ["FXLAB_SCRATCH"] = str(folder)
         answer = json.dumps(_call(folder))
         (folder / "answer").write_text(answer)
         sys.stdout.flush()
@@ -74,7 +77,13 @@ def _run_job(folder: Path) -> NoReturn:
 
 def _call(folder: Path) -> dict[str, Any]:
     try:
-        entry, arguments = pickle.loads((folder / "job").read_bytes())
+        entry, arguments, working_folder, variables, show_prints = pickle.loads((folder / "job").read_bytes())
+        os.chdir(working_folder)
+        os.environ.clear()
+        os.environ.update(variables, FXLAB_SCRATCH=str(folder))
+        if show_prints:  # a buffer would hold them back, and a hang or a crash would lose them
+            raw = io.FileIO(1, "w", closefd=False)
+            sys.stdout = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
         module, _, function = entry.partition(":")
         return getattr(importlib.import_module(f"fxlab.{module}"), function)(**arguments)
     except Outcome as early:

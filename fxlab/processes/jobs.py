@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import importlib.util
 import json
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,6 +26,8 @@ from .lifetime import signal_name
 
 START_SECONDS = 300
 OUTPUT_BYTES = 20_000
+# Torch and its thread pools read these as they load. The one left out is set by torch, and read at each use.
+READ_ON_IMPORT = re.compile("(?!TORCHINDUCTOR_CACHE_DIR)(TORCH|PYTORCH|OMP_|MKL_)")
 
 
 def wait_until(condition: Callable[[], bool], timeout: float, poll: float = 0.005) -> bool:
@@ -34,9 +39,19 @@ def wait_until(condition: Callable[[], bool], timeout: float, poll: float = 0.00
     return True
 
 
+def torch_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if READ_ON_IMPORT.match(name)}
+
+
 class ForkServer:
     def __init__(self, python: str, preload: bool) -> None:
-        self.scratch = Path(tempfile.mkdtemp(prefix="fxlab-"))
+        self.scratch, self.torch_variables = Path(tempfile.mkdtemp(prefix="fxlab-")), torch_variables()
+        # Links lend another interpreter these two packages and nothing else of ours.
+        self._lent = self.scratch / "path"
+        self._lent.mkdir()
+        (self._lent / "fxlab").symlink_to(PACKAGE)
+        if (spec := importlib.util.find_spec("cloudpickle")) and spec.origin:
+            (self._lent / "cloudpickle").symlink_to(Path(spec.origin).parent)
         with tempfile.TemporaryFile() as log:
             self._process = subprocess.Popen(
                 [
@@ -51,7 +66,7 @@ class ForkServer:
                 stdout=log,
                 stderr=log,
                 bufsize=0,
-                env=self._environment(),
+                env=self.variables(),
                 start_new_session=True,  # Ctrl-C reaches us alone, and we close the server in good order
             )
             try:
@@ -69,17 +84,11 @@ class ForkServer:
                 self.close()
                 raise
 
-    def _environment(self) -> dict[str, str]:
-        # Links lend another interpreter these two packages and nothing else of ours.
-        path = self.scratch / "path"
-        path.mkdir()
-        (path / "fxlab").symlink_to(PACKAGE)
-        if (spec := importlib.util.find_spec("cloudpickle")) and spec.origin:
-            (path / "cloudpickle").symlink_to(Path(spec.origin).parent)
+    def variables(self) -> dict[str, str]:
         return {
             "TORCHINDUCTOR_VEC_ISA_OK": "1",  # skips a probe that takes longer than most compiles
             **os.environ,
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(path), os.environ.get("PYTHONPATH")])),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(self._lent), os.environ.get("PYTHONPATH")])),
             "TORCHINDUCTOR_COMPILE_THREADS": "1",
         }
 
@@ -104,15 +113,26 @@ class ForkServer:
 
 
 class Job:
-    """A call to `module:function` of this package, running in a child of the server."""
+    """A call to `module:function` of this package, running in a child of the server.
 
-    def __init__(self, server: ForkServer, entry: str, arguments: dict[str, Any], timeout: float) -> None:
-        self._server, self._timeout = server, timeout
+    It has this process's present folder and variables. With `show_prints`, what it prints is shown at once.
+    """
+
+    def __init__(
+        self,
+        server: ForkServer,
+        entry: str,
+        arguments: dict[str, Any],
+        timeout: float,
+        show_prints: bool = False,
+    ) -> None:
+        self._server, self._timeout, self._show_prints = server, timeout, show_prints
         self.folder = Path(tempfile.mkdtemp(dir=server.scratch))
-        self._events: list[dict[str, Any]] = []
-        self._bytes_read = 0  # of the timeline
+        self._bytes_read: Counter[str] = Counter()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a read may end inside a character
         self.seconds = 0.0  # spent waiting for it
-        (self.folder / "job").write_bytes(pickle.dumps((entry, arguments)))
+        job = entry, arguments, os.getcwd(), server.variables(), show_prints
+        (self.folder / "job").write_bytes(pickle.dumps(job))
         self.while_waiting: Callable[[], None] = lambda: None
         server.send("start", self.folder)
 
@@ -124,23 +144,14 @@ class Job:
             self.read("answer") or '{"outcome": 0}'
         )
 
-    def _read_new_events(self) -> list[dict[str, Any]]:
-        """Polled while a benchmark is being timed, so it reads only what the job has added."""
-        path = self.folder / "timeline"
-        if not path.exists() or path.stat().st_size == self._bytes_read:
-            return []
-        with path.open("rb") as file:
-            file.seek(self._bytes_read)
-            lines = [line for line in file.read().splitlines(True) if line.endswith(b"\n")]
-        self._bytes_read += sum(map(len, lines))
-        new = [json.loads(line) for line in lines]
-        self._events += new
-        return new
-
-    def _announce_deaths(self) -> None:
-        for event in self._read_new_events():
-            if "traceback" in event:
-                say(f"{event['thread']} died:\n{event['traceback']}", prefix="")
+    def _read_new(self, name: str) -> bytes:
+        """Polled while a benchmark is being timed, so it reads only what the job has added to the file."""
+        with contextlib.suppress(FileNotFoundError), (self.folder / name).open("rb") as file:
+            file.seek(self._bytes_read[name])
+            new = file.read()
+            self._bytes_read[name] += len(new)
+            return new
+        return b""
 
     def wait(self, signal_file: str = "status", announce_deaths: bool = False) -> None:
         """Until the job writes that file, or ends. If it takes too long it is stopped, as a hang."""
@@ -148,24 +159,28 @@ class Job:
         def arrived() -> bool:
             there = (self.folder / signal_file).exists() or self.ended()
             self.while_waiting()
-            if announce_deaths:
-                self._announce_deaths()
+            if announce_deaths and (deaths := self._read_new("deaths")):
+                say(deaths.decode(errors="replace"), prefix="")
+            if self._show_prints and (new := self._read_new("log")):
+                print(self._decoder.decode(new), end="", flush=True)
             return there
 
         start = time.perf_counter()
-        if not wait_until(arrived, self._timeout):
-            self._server.send("stop", self.folder)
-            wait_until(self.ended, 30)
-        self.seconds += time.perf_counter() - start
+        try:
+            if not wait_until(arrived, self._timeout):
+                self._server.send("stop", self.folder)
+                wait_until(self.ended, 30)
+        finally:
+            self.seconds += time.perf_counter() - start
+            arrived()  # for what it printed just before an interrupt or a stop
 
-    def answer(self, printed: bool = False) -> dict[str, Any]:
+    def answer(self) -> dict[str, Any]:
         self.wait()
-        self._read_new_events()
-        events = self._events
+        events = [json.loads(line) for line in self.read("timeline").split("\n")[:-1]]  # a kill may cut one
         tracebacks = {event["thread"]: event.pop("traceback") for event in events if "traceback" in event}
         status, text = self.read("status"), self.read("answer")
         answer = json.loads(text) if status == "0" and text else self._abnormal_end(status)
-        if printed:
+        if self._show_prints:
             answer["printed"] = self.printed()
         if events:
             answer["timeline"] = events
@@ -197,6 +212,7 @@ class Job:
     def printed(self) -> str:
         """The end of the job's output, which may be far too large to read whole."""
         with contextlib.suppress(FileNotFoundError), (self.folder / "log").open("rb") as log:
-            log.seek(max(log.seek(0, os.SEEK_END) - OUTPUT_BYTES, 0))
-            return log.read(OUTPUT_BYTES).decode(errors="replace")
+            skipped = log.seek(max(log.seek(0, os.SEEK_END) - OUTPUT_BYTES, 0))
+            mark = f"[... {skipped:,} earlier bytes cut ...]\n" if skipped else ""
+            return mark + log.read(OUTPUT_BYTES).decode(errors="replace")
         return ""

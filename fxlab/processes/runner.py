@@ -15,7 +15,7 @@ from typing import Any
 from ..errors import FxlabError
 from ..results import Result
 from .interpreters import OLDEST_TORCH, find_python
-from .jobs import START_SECONDS, ForkServer, Job
+from .jobs import START_SECONDS, ForkServer, Job, torch_variables
 
 
 class Runner:
@@ -44,7 +44,9 @@ class Runner:
                 yield server
             return
         with self._busy:
-            if self._parent is None or not self._parent.alive:
+            if not (
+                self._parent and self._parent.alive and self._parent.torch_variables == torch_variables()
+            ):
                 self.close()
                 self._parent = ForkServer(self.python, preload=True)
             try:
@@ -60,13 +62,13 @@ class Runner:
         *,
         timeout: float,
         fresh: bool = False,
-        printed: bool = False,
+        show_prints: bool = False,
     ) -> Result:
-        """With `printed`, the result also has the end of what the function printed."""
+        """With `show_prints`, what the function prints is shown, and its end is the result's `printed`."""
         assert self.environment  # its cost belongs to no experiment
         start = time.perf_counter()
         with self.server(fresh) as server:
-            answer = Job(server, entry, arguments, timeout).answer(printed)
+            answer = Job(server, entry, arguments, timeout, show_prints).answer()
         return self.result(answer, time.perf_counter() - start)
 
     def result(self, answer: dict[str, Any], seconds: float) -> Result:

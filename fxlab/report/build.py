@@ -11,7 +11,8 @@ from ..errors import file_errors
 from ..experiment.dflash.devices import resolve
 from ..experiment.throughput import require_compiler
 from ..processes.runner import runner_for
-from ..results import RESULTS_VARIABLE
+from ..results import RESULTS_VARIABLE, load
+from ..results.baseline import Baseline
 from ..results.showing import say
 from .jupyter import find_notebooks, use_own_kernel
 from .pages import render
@@ -20,8 +21,14 @@ from .schedule import run_all, untimed
 from .sharing import share_results
 
 
-def build(names: list[str], folder: Path, parameters: dict[str, str], single_file: bool) -> int:
-    """Returns the exit status: 1 if a notebook failed. The old report stays until the new one is complete."""
+def build(
+    names: list[str], folder: Path, parameters: dict[str, str], single_file: bool, baseline: Path | None
+) -> int:
+    """Returns the exit status: 1 if a notebook failed, or if a result differs from the `baseline`.
+
+    The old report stays until the new one is complete.
+    """
+    earlier = Baseline(baseline) if baseline else None
     notebooks = find_notebooks(names)
     pages = [] if single_file else [f"{path.stem}.html" for path in notebooks]
     refuse_to_overwrite(folder, ["index.html", *pages])
@@ -43,6 +50,9 @@ def build(names: list[str], folder: Path, parameters: dict[str, str], single_fil
         results.mkdir()
         os.environ[RESULTS_VARIABLE] = str(results)
         executed = run_all(notebooks, untimed(notebooks, parameters["profile"], device), parameters, staging)
+        made = {path.stem: load(path) for path in results.glob("*.json")}
+        ran = [page.name for page in executed]
+        comparison = earlier.compare(made, ran, environment["torch"]) if earlier else None
         # Naming notebooks renews only their pages. A single file is for sending, and holds just those.
         kept = earlier_report(folder, results) if names and not single_file else []
         share_results(results, command)
@@ -50,6 +60,7 @@ def build(names: list[str], folder: Path, parameters: dict[str, str], single_fil
         about = {
             "environment": environment,
             "command": command,
+            "comparison": comparison,
             "day": datetime.now(UTC).date().isoformat(),
             "older": [page.name for page in shown if page not in executed],
         }
@@ -58,7 +69,9 @@ def build(names: list[str], folder: Path, parameters: dict[str, str], single_fil
         stored = {path.name: path.read_text("utf-8") for path in results.glob("*.json")}
         if single_file:
             shutil.rmtree(results)
-        publish(staging, folder, shown, stored)
+        publish(staging, folder, shown, stored, single_file)
+    if comparison:
+        say(str(comparison))
     failed = [page.name for page in executed if page.error]
     say(f"open {folder / 'index.html'}" + f"; failed: {', '.join(failed)}" * bool(failed))
-    return 1 if failed else 0
+    return 1 if failed or (comparison and not comparison.passed) else 0

@@ -48,15 +48,16 @@ class Executed:
 def execute(path: Path, parameters: dict[str, str], folder: Path, progress_bar: bool) -> Executed:
     output, error, start = folder / path.name, None, time.monotonic()
     logging.getLogger("papermill").setLevel(logging.CRITICAL)  # a failure is reported once, by the caller
-    sockets = tempfile.TemporaryDirectory(prefix="fxlab-kernel-")  # private, unlike a TCP port
+    # Private, unlike a TCP port. A socket's path may have only 107 bytes, so TMPDIR may be too long for it.
+    sockets = tempfile.TemporaryDirectory(prefix="fxlab-kernel-", dir="/tmp")
+    # Papermill takes braces in a path for parameters, unless they are doubled.
+    paths = [str(file).replace("{", "{{").replace("}", "}}") for file in (path, output)]
     try:
         papermill.execute_notebook(
-            path,
-            output,
+            *paths,
             parameters,
             kernel_name="python3",
             progress_bar={"desc": path.stem, "leave": False} if progress_bar else False,
-            request_save_on_cell_execute=False,
             execution_timeout=CELL_SECONDS,
             extra_arguments=["--log-level=CRITICAL"],  # or a normal shutdown can log an interrupt as an error
             config=Config(KernelManager={"transport": "ipc", "ip": f"{sockets.name}/kernel"}),

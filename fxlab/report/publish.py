@@ -69,7 +69,9 @@ def refuse_to_overwrite(folder: Path, names: Iterable[str]) -> None:
             )
 
 
-def publish(staging: Path, folder: Path, shown: list[Executed], results: dict[str, str]) -> None:
+def publish(
+    staging: Path, folder: Path, shown: list[Executed], results: dict[str, str], single_file: bool
+) -> None:
     """Move the files in `staging` to `folder`, and remember the pages `shown` and the `results` for later.
 
     `staging` is on the same disk, so each move is a rename, and all of them take a moment.
@@ -86,7 +88,8 @@ def publish(staging: Path, folder: Path, shown: list[Executed], results: dict[st
     pages = {page["name"]: page for page in [*earlier.get("pages", []), *map(vars, shown)]}
     manifest = {
         "files": sorted(names | ours(folder)),
-        "in_index": [page.name for page in shown],
+        # A single file links to no page, so it cannot stand in for an index that does.
+        "in_index": [f"#{page.name}" if single_file else page.name for page in shown],
         "pages": list(pages.values()),
         "results": earlier.get("results", {}) | results,
     }

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..errors import FxlabError
 from ..files import write_atomically
 from . import Result, Results, load
-from .privacy import scrub
+from .privacy import scrub, without_escape_codes
 
 # These keys say which experiment a result is of. Results that agree in all of them are told apart by order.
 SUBJECT = (
@@ -25,16 +25,20 @@ SUBJECT = (
     "line",
     "remedy",
     "arm",
+    "form",
     "landing",
-    "when",
     "one_thread",
 )
-CHANGE = "{set}: {result}: {baseline} -> {now}"
 
 
 class Comparison(NamedTuple):
+    passed: bool
     summary: str
     changes: list[dict[str, str]]
+
+    def __str__(self) -> str:
+        lines = map("{set}: {result}: {baseline} -> {now}".format_map, self.changes)
+        return without_escape_codes("\n".join([self.summary, *lines]))
 
 
 def store(results: Results, path: Path) -> None:
@@ -63,12 +67,12 @@ class Baseline:
         """Compare the sets that `notebooks` have made `now`, by name, on the release `torch`."""
         # Older files do not name their notebook, so only those that were made again are known to be ours.
         earlier = {name: found for name, found in self._sets_of(None, torch).items() if name in now}
-        for notebook in notebooks:
+        for notebook in {*notebooks, *(found.header.get("notebook") for found in now.values())} - {None}:
             earlier |= self._sets_of(notebook, torch)
         before, after = _findings(earlier), _findings(now)
         if not before:
-            raise FxlabError(
-                "the baseline has no forced outcome or verdict that this run can be compared with"
+            return Comparison(
+                False, "The baseline has no forced outcome or verdict to compare with this run.", []
             )
         changes = [
             {"set": key[0], "result": key[1], "baseline": was, "now": after.get(key, "gone")}
@@ -80,7 +84,7 @@ class Baseline:
             f"{len(changes)} of the baseline's {len(before)} outcomes and verdicts changed "
             f"(torch {releases} then, {torch} now). {len(after.keys() - before.keys())} are new."
         )
-        return Comparison(summary, changes)
+        return Comparison(not changes, summary, changes)
 
     def _sets_of(self, notebook: str | None, torch: str) -> dict[str, Results]:
         """What `notebook` stored on the release `torch`, or else on the release that it last ran on."""
@@ -104,7 +108,7 @@ def _findings(sets: dict[str, Results]) -> dict[tuple[str, str], str]:
             finding = result.get("verdict") or result.get("outcome")
             if finding and not name.startswith("recorded-") and not _is_up_to_chance(result):
                 # A report's files have their paths shortened, so both sides get that form.
-                subject = scrub(", ".join(f"{key}={result[key]}" for key in keys if result.get(key)), True)
+                subject = ", ".join(f"{key}={scrub(result[key], True)}" for key in keys if result.get(key))
                 seen[subject] += 1
                 findings[name, f"{subject} #{seen[subject]}".removesuffix(" #1")] = finding
     return findings

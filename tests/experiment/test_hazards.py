@@ -93,19 +93,52 @@ def test_guarded(runner, hazard):
     assert result.waited == (hazard in waiting.split())
 
 
+def plain_and_guarded(hazard, vary, runner):
+    """The outcomes of a hazard that `vary` has changed, inside the experiment's process."""
+
+    def guarded():
+        fxlab.guard.install(strict=True)
+        vary()
+
+    return [fxlab.run(hazard, remedy, python=runner.python).outcome for remedy in (vary, guarded)]
+
+
 @pytest.mark.parametrize("via", ["decorator", "dynamic", "flex"])
 def test_every_way_to_leak_config(runner, via):
-    def outcome(remedy):
-        return fxlab.run("config-leak", remedy, python=runner.python, hazard_options={"via": via}).outcome
+    def vary():
+        import torch
+        from torch.nn.attention.flex_attention import flex_attention
 
-    assert outcome("guard") == "ok"
-    assert (outcome("none") != "ok") == (release(runner) == "2.11")
+        from fxlab.experiment.hazards import config
+
+        def inside_dynamic_call(gate):
+            torch.compile(lambda: torch.compiler.disable(gate)(), backend="eager", dynamic=True)()
+
+        def inside_eager_flex(gate):  # what eager flex_attention, cond and scan wrap their work in
+            with flex_attention.__globals__["setup_compilation_env"]():
+                gate()
+
+        decorated = torch._dynamo.config.patch(recompile_limit=32)(lambda gate: gate())
+        ways = {"decorator": decorated, "dynamic": inside_dynamic_call, "flex": inside_eager_flex}
+        config.inside_patch = ways[via]
+
+    plain, guarded = plain_and_guarded("config-leak", vary, runner)
+    assert (plain != "ok", guarded) == (release(runner) == "2.11", "ok")
 
 
 def test_recipe_for_lost_config(runner):
-    assert (
-        fxlab.run("config-lost", python=runner.python, hazard_options={"copy_context": True}).outcome == "ok"
-    )
+    def copy_the_context():
+        import contextvars
+        import functools
+
+        from fxlab.experiment.harness.stage import Stage
+
+        alone = Stage.alone
+        Stage.alone = lambda stage, name, work: alone(
+            stage, name, functools.partial(contextvars.copy_context().run, work)
+        )
+
+    assert fxlab.run("config-lost", copy_the_context, python=runner.python).outcome == "ok"
 
 
 def test_the_incident_and_its_control():
@@ -118,8 +151,17 @@ def test_the_incident_and_its_control():
 
 @pytest.mark.parametrize("setting", ["deterministic", "precision"])
 def test_every_setting_that_a_compile_writes_back(runner, setting):
-    options = {"python": runner.python, "hazard_options": {"setting": setting}}
-    assert [fxlab.run("setting-stuck", name, **options).outcome for name in ("none", "guard")] == [
+    def vary():
+        import torch
+
+        from fxlab.experiment.hazards import settings
+
+        deterministic = torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled
+        precision = torch.set_float32_matmul_precision, lambda: torch.backends.cuda.matmul.allow_tf32
+        ways = {"deterministic": (*deterministic, False, True), "precision": (*precision, "highest", "high")}
+        settings.SETTING = setting, *ways[setting]
+
+    assert plain_and_guarded("setting-stuck", vary, runner) == [
         "crash" if setting == "precision" else "wrong",  # half restored, it cannot even be read
         "ok",
     ]

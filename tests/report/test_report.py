@@ -13,8 +13,10 @@ from conftest import ROOT, fxlab, run_python
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from fxlab import load
+from fxlab.notebook.lab import Lab
 from fxlab.notebook.parameters import validate
 from fxlab.processes.jobs import wait_until
+from fxlab.report import execute
 from fxlab.report.jupyter import shipped_notebooks
 from fxlab.report.schedule import untimed
 from fxlab.report.sharing import share_notebook
@@ -243,3 +245,62 @@ def test_a_report_of_some_notebooks_says_what_it_left_out_and_has_no_dead_next(t
         (tmp_path / "reports" / f"{name}.html").read_text() for name in ("index", "01_read_the_source")
     )
     assert "leaves out these notebooks: 00_findings, 02_reproduce_the_race" in index and "<p>Next" not in page
+
+
+def test_a_dead_kernel_keeps_its_cells_in_an_odd_folder_under_a_long_tmpdir(notebook, tmp_path):
+    (long := tmp_path / ("t" * 120)).mkdir()
+    dies, out = notebook("di{e}s", "6 * 7", "import os; os._exit(1)"), tmp_path / "run{1}"
+    assert fxlab("report", dies, "-o", out, env={"TMPDIR": str(long)}).returncode == 1
+    assert all(part in (out / "di{e}s.html").read_text() for part in (">42<", "DeadKernelError"))
+
+
+def test_a_cell_that_times_out_keeps_the_cells_before_it(notebook, tmp_path, monkeypatch):
+    monkeypatch.setattr(execute, "CELL_SECONDS", 3)
+    (tmp_path / "out").mkdir()
+    slow = notebook("slow", "6 * 7", "import signal; signal.pause()")
+    page = execute.execute(slow, {}, tmp_path / "out", progress_bar=False)
+    assert "Timeout" in page.error and page.notebook.cells[1].outputs[0].data["text/plain"] == "42"
+
+
+def test_a_report_fails_on_a_change_and_a_single_file_leaves_the_pages_their_index(notebook, tmp_path):
+    def keeps(outcome):
+        results = (
+            f"Results([{{'hazard': '<mine>', 'outcome': {outcome!r}}}], environment={{'torch': '2.11.0'}})"
+        )
+        save = f"{results}.save(os.environ['FXLAB_RESULTS'] + '/race.json')"
+        return notebook("good", "import os; from fxlab.results import Results", save)
+
+    out, baseline = tmp_path / "reports", ["--baseline", "reports/results"]
+    assert fxlab("report", keeps("ok"), *baseline, cwd=tmp_path).returncode == 2
+    assert fxlab("report", keeps("ok"), cwd=tmp_path).returncode == 0
+    done = fxlab("report", keeps("crash"), *baseline, cwd=tmp_path)
+    assert (done.returncode, load(out / "results" / "race.json")[0].outcome) == (1, "crash")
+    assert "race: hazard=<mine>: ok -> crash" in done.stderr
+    assert "<td>hazard=&lt;mine&gt;</td><td>ok</td><td>crash</td>" in (out / "index.html").read_text()
+    assert fxlab("report", keeps("crash"), *baseline, "--single-file", cwd=tmp_path).returncode == 0
+    assert any('href="good.html"' in index.read_text() for index in out.glob("index*.html"))
+
+
+def test_with_a_baseline_a_notebook_fails_only_once_all_is_written(tmp_path):
+    def run(outcome, baseline):
+        lab = Lab("quick", "cpu", "", "", tmp_path / "new" / "results", baseline, "mine")
+        race = lab.keep(
+            "race", [{"hazard": "compile-vs-call", "remedy": "none", "outcome": outcome, "detail": ""}]
+        )
+        lab.expect(race)
+        lab.keep("after", [{"seen": outcome}])
+        lab.finish()
+
+    run("crash", "")
+    run("crash", tmp_path / "new" / "results")
+    with pytest.raises(AssertionError, match=r"(?s)remedy=none: crash -> ok.*Unexpected"):
+        run("ok", tmp_path / "new" / "results")
+    assert load(tmp_path / "new/results/torch-2.11.0/mine/after.json")[0].seen == "ok"
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize("path", shipped_notebooks(), ids=lambda path: path.stem)
+def test_every_notebook_is_ready_for_a_batch(path):
+    parameters, set_up, *_, last = (c.source for c in nbformat.read(path, 4).cells if c.cell_type == "code")
+    assert 'results_folder = ""' in parameters and 'baseline = ""' in parameters
+    assert f'results_folder, baseline, "{path.stem}"' in set_up and "lab.finish()" in last

@@ -1,7 +1,6 @@
 """Process-wide switches that a compile turns, or saves and writes back."""
 
 from collections.abc import Callable
-from typing import Any
 from unittest import mock
 
 import torch
@@ -10,27 +9,13 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from ..harness.stage import Stage
 from .compiling import step
 
-# name: how to set it, how to read it, its usual value, and another
-SETTINGS: dict[str, tuple[Callable[[Any], object], Callable[[], object], object, object]] = {
-    "dtype": (torch.set_default_dtype, torch.get_default_dtype, torch.float32, torch.bfloat16),
-    "deterministic": (
-        torch.use_deterministic_algorithms,
-        torch.are_deterministic_algorithms_enabled,
-        False,
-        True,
-    ),
-    "precision": (
-        torch.set_float32_matmul_precision,
-        lambda: torch.backends.cuda.matmul.allow_tf32,
-        "highest",
-        "high",
-    ),
-}
+# Its name, how to set it, how to read it, its usual value, and another.
+SETTING = "dtype", torch.set_default_dtype, torch.get_default_dtype, torch.float32, torch.bfloat16
 
 
-def setting_stuck(stage: Stage, setting: str = "dtype") -> None:
+def setting_stuck(stage: Stage) -> None:
     """A loader has changed a setting for a moment, and puts it back while a compile is under way."""
-    put, get, usual, other = SETTINGS[setting]
+    setting, put, get, usual, other = SETTING
 
     def park_once() -> None:
         if stage.graphs == 1:

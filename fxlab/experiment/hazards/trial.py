@@ -16,10 +16,9 @@ def perform(
     device: str,
     patience: float,
     one_thread: bool,
-    hazard_options: dict[str, Any],
-    remedy_options: dict[str, Any],
+    options: dict[str, Any],
 ) -> dict[str, Any]:
-    chosen = set_up(remedy, when, keep_device_guard=hazard != "device-guard", device=device, **remedy_options)
+    chosen = set_up(remedy, when, keep_device_guard=hazard != "device-guard", device=device, **options)
     if chosen.warm == "cache":
         raise Invalid("this remedy fills Inductor's disk cache, which hazards do not use; try it with bench")
     from ..harness.stage import Stage  # it imports dynamo, which a remedy may have to precede
@@ -27,7 +26,7 @@ def perform(
     stage = Stage(chosen, patience, one_thread, device)
     try:
         chosen.enter_thread()
-        load(hazard)(stage, **hazard_options)
+        load(hazard)(stage)
     except Exception as error:
         stage.fail(error)
     if when == "after-wrap" and not chosen.applied:
