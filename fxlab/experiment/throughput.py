@@ -33,7 +33,7 @@ MEMORY_EVERY_SECONDS = 0.5
 
 
 def bench(
-    remedies: RemedyLike | Iterable[RemedyLike] | None = None,
+    remedies: RemedyLike | Iterable[RemedyLike | dict[str, Any]] | None = None,
     *,
     workload: str = "train",
     device: str = "auto",
@@ -50,7 +50,8 @@ def bench(
     """Measure Ktok/s under each remedy. The remedies take turns, so the machine's drift hits them all alike.
 
     Args:
-        remedies: as for fxlab.run, or "processes". By default, six common ones.
+        remedies: as for fxlab.run, or "processes". By default, six common ones. One of several may be a dict
+            with a `remedy`, a label `arm`, and settings of its own.
         workload: "train" for the whole pipeline, or "attention" for flex attention's forward alone.
         device: "auto", "cpu" or "cuda".
         profile: "quick", or "full" for more repeats and more timed slices.
@@ -65,27 +66,11 @@ def bench(
     Example:
         fxlab.bench(["guard", "processes"], release_gil=True).frame()
     """
-    arms: list[Any] = [{"remedy": remedy} for remedy in as_list("remedy", remedies, DEFAULT_REMEDIES)]
+    listed = as_list("remedy", remedies, DEFAULT_REMEDIES)
+    arms: list[Any] = [arm if isinstance(arm, dict) else {"remedy": arm} for arm in listed]
     common = {"workload": workload, "device": device, "dynamic": dynamic, **settings}
     if release_gil:
         arms.append({"arm": "guard, release_gil", "remedy": "guard", "release_gil": True})
-    return compare(
-        arms, common, profile, torch=torch, python=python, repeat=repeat, timeout=timeout, progress=progress
-    )
-
-
-def compare(
-    arms: list[dict[str, Any]],
-    common: dict[str, Any],
-    profile: str,
-    *,
-    torch: str | None = None,
-    python: str | os.PathLike[str] | None = None,
-    repeat: int | None = None,
-    timeout: float = 900,
-    progress: bool = False,
-) -> Results:
-    """Each arm has a `remedy`, perhaps an `arm` label, and settings that override the common ones."""
     require_choice("profile", profile, PROFILES)
     repeat = EFFORT[profile]["repeat"] if repeat is None else repeat
     require_count("repeat", repeat)

@@ -84,11 +84,15 @@ class Workbench:
 
         An arm is a remedy, or a dict with `remedy`, a label `arm`, and values that override `settings`.
         """
-        spelt_out = [arm if isinstance(arm, dict) else {"remedy": arm} for arm in arms]
-        common = {"device": self.device, **settings}
+        spelt_out = [settings | (arm if isinstance(arm, dict) else {"remedy": arm}) for arm in arms]
         return self._whole(
-            throughput.compare(
-                spelt_out, common, self.profile, python=self.python, repeat=repeat, timeout=timeout
+            throughput.bench(
+                spelt_out,
+                device=self.device,
+                profile=self.profile,
+                python=self.python,
+                repeat=repeat,
+                timeout=timeout,
             )
         )
 

@@ -1,7 +1,7 @@
 """Follow a notebook's cells, to show each message once and to keep what an interrupted cell had finished."""
 
+import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from IPython import get_ipython
@@ -11,20 +11,20 @@ from ..results import Result
 from .progress import Progress
 
 _this_cell: list[Result] = []
-_keepers: list[Callable[[list[Result]], None]] = []
+labs: list[Any] = []  # the notebook's lab, once it is whole
 
 
-def follow(keep: Callable[[list[Result]], None]) -> None:
-    """Show progress in slow cells, and after an interrupt hand what had finished to `keep`."""
-    if not _keepers and (shell := get_ipython()):
+@functools.cache  # a set-up cell may be run again
+def follow() -> None:
+    """Show progress in slow cells, and after an interrupt leave what had finished in `lab.finished`."""
+    if shell := get_ipython():
         Progress(shell)
         shell.events.register("post_run_cell", _ended)
-    _keepers[:] = [keep]
 
 
 def _ended(cell: Any) -> None:
-    if cell and isinstance(cell.error_in_exec, KeyboardInterrupt):
-        _keepers[0](_this_cell)
+    if labs and cell and isinstance(cell.error_in_exec, KeyboardInterrupt):
+        labs[-1].finished = labs[-1].gather(_this_cell)
         note(f"Interrupted. `lab.finished` has the {len(_this_cell)} experiments that had ended.", False)
     _this_cell.clear()
 

@@ -17,7 +17,7 @@ from ..experiment import catalogue
 from ..experiment.shipped_results import gpu_recording, recording
 from ..experiment.workbench import Workbench
 from ..pages.notes import note
-from ..results import RESULTS_VARIABLE, Result, Results
+from ..results import RESULTS_VARIABLE, Results
 from ..results.baseline import Baseline, store
 from . import cells, parameters
 from .claims import PROSE_TORCH, Claims
@@ -43,8 +43,8 @@ class Lab(Workbench, Claims):
         own.update(python=python, results_folder=results_folder, baseline=baseline)
         parameters.validate({"profile": profile, "device": device, "torch_version": torch_version, **own})
         self._baseline = Baseline(baseline) if baseline else None
+        cells.follow()
         super().__init__(profile, device, torch_version or None, python or None)
-        cells.follow(self._keep_finished)
         self.full, self.finished = profile == "full", self.gather([])
         self._notebook = notebook
         self._kept: dict[str, Results] = {}
@@ -55,6 +55,7 @@ class Lab(Workbench, Claims):
             with file_errors(f"results_folder: cannot make {folder}"):
                 folder.mkdir(parents=True, exist_ok=True)
             self._folders.append(folder)
+        cells.labs[:] = [self]
 
     def _fail(self, text: str) -> None:
         """With a baseline, the notebook goes on, so that everything is written and compared."""
@@ -73,9 +74,6 @@ class Lab(Workbench, Claims):
             display(table(comparison.changes))
         if self._failures or not comparison.passed:  # papermill's log shows the error, and not the table
             raise AssertionError("\n".join([str(comparison), *self._failures]))
-
-    def _keep_finished(self, results: list[Result]) -> None:
-        self.finished = self.gather(results)
 
     def _done(self, results: Any) -> Any:
         for result in results if isinstance(results, list) else [results]:

@@ -8,7 +8,6 @@ from typing import Any
 
 from ..errors import FxlabError, require_choice
 from ..experiment.dflash.settings import DEVICES, PROFILES
-from ..processes.interpreters import full_version
 
 
 def validate(given: Mapping[str, Any]) -> None:
@@ -20,8 +19,3 @@ def validate(given: Mapping[str, Any]) -> None:
                 value, float
             )
             raise FxlabError(f"{name} must be text, not {value!r}{hint}")
-    if given["torch_version"]:
-        try:
-            full_version(given["torch_version"])
-        except FxlabError as error:
-            raise FxlabError(f"torch_version: {error}") from None

@@ -103,3 +103,9 @@ def test_a_remedy_that_hangs_is_waited_for_once_and_shows_where(cell):
     assert "in stuck" in cell("found = lab.matrix(['rng-rewind', 'nested-trace'], stuck, timeout=4)")
     assert "['hang', 'invalid']" in cell("[result.outcome for result in found]")
     assert "tracebacks" in cell("from fxlab import plots; str(plots.grid(found).texts)")
+
+
+def test_interrupting_the_set_up_raises_no_second_error(cell, folder):
+    (python := folder / "interrupts").write_text("#!/bin/sh\nkill -INT $PPID\nexec sleep 60")
+    python.chmod(0o755)
+    assert "AttributeError" not in cell(f"Lab('quick', 'cpu', '', {str(python)!r})", fails=True)
