@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 from .. import guard, ledger, source
 from ..errors import require_choice
-from ..remedies import STRATEGIES
+from ..paths import shipped
+from ..remedies import REMEDIES, STRATEGIES
 from ..results import Result, Results
 from .scripts import cases
-from .throughput import REMEDIES
 from .workbench import Workbench
 
 Experiment = TypeVar("Experiment", bound=Callable[..., Results])
@@ -46,6 +46,7 @@ OUT_OF_SCHEDULES_REACH = (
     "cuda_graph_steps",
     "device_guard",
 )
+SMALL_FIX = shipped("data") / "examples" / "small_fix.py"
 SIX_LENGTHS = (1152, 1280, 1408, 1536, 1792, 2048)
 TWO_LENGTHS = {"arm": "warm-up, two lengths", "remedy": "warm-up", "warm_lengths": 2}
 SERIAL = {"arm": "serial", "remedy": "none", "serial": True}
@@ -68,12 +69,11 @@ CAUSES: dict[str, dict[str, Any]] = {
 SLOW: dict[str, Callable[[Workbench], Results]] = {
     "proxy-unforced": lambda lab: lab.bench(["module-proxy"], 5, workload="attention", slices=0),
     "train-unforced": lambda lab: lab.bench(["none", "warm-up", "first-call-lock", TWO_LENGTHS], 5, slices=0),
-    "headline-auto": lambda lab: headline(lab),
     "overhead": lambda lab: lab.gather([Result(lab.study("overhead", sets=6, rounds=60), remedy="guard")]),
     "generator-costs": lambda lab: lab.gather([Result(lab.study("generator_costs"), remedy="guard")]),
     "versions": lambda lab: _across(RELEASES, lab, lambda there: there.matrix(remedies=["none", "guard"])),
     "bugs": lambda lab: bugs(lab.on(RELEASES[-1])),
-    "whole-grid": lambda lab: lab.on(RELEASES[0]).matrix(),
+    "whole-grid": lambda lab: lab.on(RELEASES[0]).matrix(remedies=[*REMEDIES, SMALL_FIX]),
     "census": lambda lab: _across(
         RELEASES, lab, lambda there: [there.study("census", activity=a) for a in ACTIVITIES]
     ),
@@ -105,16 +105,24 @@ def slow(function: Experiment) -> Experiment:
     return function
 
 
-def headline(lab: Workbench, slices: int = 8, only: Collection[str] = ()) -> Results:
+def headline(lab: Workbench, only: Collection[str] = (), **settings: Any) -> Results:
     """Every remedy through a forced recompile, if it leaves a compile that another thread could meet."""
     arms: list[Any] = [
-        {"arm": "guard, release_gil", "forced": True, **RELEASING},
-        {"arm": "a graph per thread", "forced": True, **ON_THREE_GPUS},
-        *({"arm": r, "remedy": r, "forced": r not in ("eager", "processes")} for r in REMEDIES),
-        TWO_LENGTHS,
+        {"arm": "small_fix", "remedy": SMALL_FIX},
+        {"arm": "guard, release_gil", **RELEASING},
+        *({"arm": remedy, "remedy": remedy, "forced": remedy != "eager"} for remedy in REMEDIES),
+        {"arm": "processes", "remedy": "processes", "forced": False},
+        {**TWO_LENGTHS, "forced": False},
     ]
     chosen = [arm for arm in arms if not only or arm["arm"] in only]
-    return lab.bench(chosen, workload="attention", slices=slices)
+    return lab.bench(chosen, workload="attention", forced=True, **settings)
+
+
+@slow
+def headline_auto(lab: Workbench) -> Results:
+    """One launch of every remedy. Five more compare the patches that stop the crash with plain torch."""
+    again = ["disable-check", "patch-trace", "small_fix", "guard", "warm-up, two lengths"]
+    return lab.gather([*headline(lab, slices=8), *headline(lab, again, repeat=5, seed=1, slices=4)], "bench")
 
 
 @slow
@@ -224,7 +232,11 @@ def flag_by_version(lab: Workbench) -> Results:
 @slow
 def ktok_s(lab: Workbench, dynamic: str = "auto") -> Results:
     """In small groups, so that each fits a GPU's memory. The guard is in every one, for the ratios."""
-    groups = [["force-compile", "lock-every-call", "processes"], STRATEGIES[:3], STRATEGIES[3:]]
+    groups: Any = [
+        ["force-compile", "lock-every-call", "processes"],
+        STRATEGIES[:3],
+        [*STRATEGIES[3:], SMALL_FIX],
+    ]
     runs = (
         lab.bench(["guard", *group], workload="attention", slices=6, seed=seed, dynamic=dynamic)
         for seed, group in enumerate(groups)

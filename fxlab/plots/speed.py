@@ -67,14 +67,11 @@ def throughput(results: Results, title: str = "Steady-state throughput", baselin
         (name for name, runs in arms.items() if key == "arm" and name.startswith("guard") and slices(runs)),
         None,
     )
-    source = "Each dot is one timed slice. "
+    source = "Each dot is one timed slice, and a bar is their median. "
     if "uncompiled" in results.outcomes():
         source += "Yellow: some calls silently ran uncompiled. "
-    paired = (
-        f"A ratio is the median, over the rounds, against '{baseline}' in the same round. "
-        f"A bar is that ratio times the median speed of '{baseline}'."
-    )
-    source += paired if baseline else "A bar is their median."
+    if baseline:
+        source += f"A ratio is the median, over the rounds, against '{baseline}' in the same round."
     source += f"\nWorkload: {results[0].workload}. {results.provenance}."
     headings = ["Ktok/s", "ratio", "graphs", "eager\ncalls", "threads\nalive"][: 2 if is_narrow() else None]
     lines = max(wrapped(name).count("\n") + 1 for name in arms)
@@ -85,8 +82,6 @@ def throughput(results: Results, title: str = "Steady-state throughput", baselin
         rates = slices(runs)
         ratio = speed_ratio(results, name, baseline) if baseline else None
         speed = statistics.median(rates) if rates else 0
-        if baseline and ratio and ratio.pairs:  # so that a bar and its ratio cannot disagree
-            speed = statistics.median(slices(arms[baseline])) * ratio.median
         failed = _draw_bar(axes, row, runs, speed, top)
         median = f"{speed:.3g}" if rates else "-"
         cells = [median, f"{ratio.median:.2f}" if ratio and ratio.pairs else "-"]

@@ -73,21 +73,22 @@ def render(
 def _front_page(results: Path) -> dict[str, Any]:
     """This report's own results where its notebooks made them, and otherwise the shipped recordings."""
 
-    def best(name: str, recorded_as: str = "") -> Results:
+    def best(name: str) -> Results:
         if not (results / f"{name}.json").exists():
-            return recording(recorded_as or name)
+            return recording(name)
         found = load(results / f"{name}.json")
         found.recorded = bool(found.header.get("recorded"))
         return found
 
-    race, matching, overhead = best("headline", "headline-auto"), best("matching-processes"), best("overhead")
+    race, matching, overhead = best("headline-auto"), best("matching-processes"), best("overhead")
     hazards = recording("whole-grid").where(torch="2.11.0")
-    chart = headline.remedies(race, hazards, "Three threads meet a recompile: who survives it, and how fast?")
-    calls = [row for row in overhead[0].rows if row["arm"] == "guard" and row["call"].startswith("warm call")]
+    chart = headline.remedies(
+        race.where(seed=0), hazards, "Three threads meet a recompile: who survives it, and how fast?"
+    )
     on_gpus = [found for name in FOR_GPUS if (found := gpu_recording(name))]
     return {
         "chart": Markup(chart._repr_html_()),
-        "call_ratio": max(row["ratio"] for row in calls),
+        "costs": [row for row in overhead[0].rows if row["arm"] == "guard"],
         "plain_speed": speed_ratio(matching, "threads", "processes").median,
         "released_speed": speed_ratio(matching, "threads, release_gil", "processes").median,
         "cost_provenance": matching.provenance,

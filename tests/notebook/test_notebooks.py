@@ -1,6 +1,7 @@
 """One report runs the notebooks through papermill. These tests read it, and open it in a browser."""
 
 import csv
+import html
 import json
 import re
 from pathlib import Path
@@ -145,6 +146,28 @@ def test_strategies(found):
     assert landings == {"before-import, parent rebound", "after-import, parent rebound"}
 
 
+def test_the_small_fix(found):
+    stopped = {run.hazard for run in found("small-fix").where(remedy="small_fix", outcome="ok")}
+    assert stopped == {"compile-vs-call", "compile-vs-compile", "nested-trace"}
+
+
+def test_the_report_to_paste_has_its_parts_and_a_script_that_shows_the_bug(report):
+    page = html.unescape((report / "09_torch_versions.html").read_text())
+    pasted = page[page.index("# Dropout stays on") :].partition("</pre>")[0]
+    assert re.findall(r"\*\*(\w+):", pasted) == ["Versions", "Expected", "Got", "Cause", "Fix"]
+    assert "dropout stays on" in run_script(pasted.split("```")[1].removeprefix("python")).detail
+
+
+@pytest.mark.fast
+def test_the_table_of_fixes_is_the_same_in_all_three_places():
+    def rows(text):
+        return re.search(r"(?m)^\| fix \|.*\n(\|.*\n)+", text)[0].replace("notebooks/", "")
+
+    front_page = ROOT / "fxlab" / "pages" / "templates" / "index.html"
+    opening = nbformat.read(NOTEBOOKS[0], 4).cells[0].source
+    assert rows((ROOT / "README.md").read_text()) == rows(opening) == rows(front_page.read_text())
+
+
 def test_workarounds(found):
     survive = {result.remedy for result in found("workarounds").where(hazard="compile-vs-call", outcome="ok")}
     assert survive == {"lock-every-call", "force-compile"}
@@ -218,9 +241,6 @@ def test_page_in_a_browser_at_phone_width(report, browser, name):
         assert (is_wide, right <= 390) == (False, True)
         assert 8 / 72 * 200 * width / natural_width >= 10
     if name == "index":
-        assert (
-            page.get_by_text("What is open.").locator("..").evaluate("p => p.getBoundingClientRect().bottom")
-            < 800
-        )
+        assert page.get_by_text("Upgrade torch").evaluate("e => e.getBoundingClientRect().bottom") < 800
         assert {file.stem for file, _ in targets} >= set(RUN)
     page.close()

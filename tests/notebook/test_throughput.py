@@ -9,8 +9,7 @@ from conftest import ROOT, run_python
 from fxlab import load
 from fxlab.results import RESULTS_VARIABLE
 
-DIE = {"none", "local-wrapper", "module-getattr", "module-replace", "module-proxy"}
-DIE |= {"first-call-lock", "warm-up", "warm-cache"}
+DIE = {"local-wrapper", "module-getattr", "module-replace", "module-proxy"}
 
 
 @pytest.mark.parametrize("size", ["small", pytest.param("normal", marks=pytest.mark.benchmark)])
@@ -29,9 +28,9 @@ def test_throughput(size, tmp_path):
     for run in [*headline, *train]:
         assert run.peak_memory_mb > 100
         assert (run.ktok_s is None) == (run.outcome == "crash") == (run.survivors < 3)
-    assert [run.compiles for run in headline.where(remedy="eager")] == [0] * (size == "normal")
+    assert [run.outcome for run in headline.where(arm="small_fix")] == ["ok"]
     assert train.where(remedy="guard")[0].eager_calls == 0
-    settings = {(run.dynamic, run.cpp_wrapper, run.recompile_limit) for run in [*headline, *train]}
+    settings = {(run.dynamic, run.cpp_wrapper, run.recompile_limit) for run in headline}
     assert settings == {("auto", False, 8)}
     assert [run.compiles for run in fake.where(remedy="none")] == [4, 8, 8]
     assert [run.eager_calls for run in fake.where(remedy="guard")] == [0, 0, 0]
