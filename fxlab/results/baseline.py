@@ -65,11 +65,13 @@ class Baseline:
 
     def compare(self, now: dict[str, Results], notebooks: Iterable[str], torch: str) -> Comparison:
         """Compare the sets that `notebooks` have made `now`, by name, on the release `torch`."""
-        # Older files do not name their notebook, so only those that were made again are known to be ours.
-        earlier = {name: found for name, found in self._sets_of(None, torch).items() if name in now}
+        after = _findings(now)
+        # Older files do not name their notebook, so only those whose outcomes were measured again count.
+        again = {name for name, _ in after}
+        earlier = {name: found for name, found in self._sets_of(None, torch).items() if name in again}
         for notebook in {*notebooks, *(found.header.get("notebook") for found in now.values())} - {None}:
             earlier |= self._sets_of(notebook, torch)
-        before, after = _findings(earlier), _findings(now)
+        before = _findings(earlier)
         if not before:
             return Comparison(
                 False, "The baseline has no forced outcome or verdict to compare with this run.", []

@@ -73,7 +73,7 @@ def test_luck_and_recordings_are_not_compared_and_so_cannot_pass(tmp_path):
 def test_results_of_an_earlier_release_of_fxlab_serve():
     folder = ROOT / "tests" / "results" / "stored"
     found = load(folder / "release-4-matrix.json")
-    assert changes(folder, **{"release-4-matrix": found}) == []
+    assert changes(folder, **{"release-4-matrix": found, "release-3-matrix": made({"timeline": []})}) == []
     was, found[0]["outcome"] = found[0].outcome, "hang"
     assert changes(folder, **{"release-4-matrix": found}) == [("release-4-matrix", was, "hang")]
 
