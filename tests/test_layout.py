@@ -9,6 +9,7 @@ import sys
 import pytest
 from conftest import ROOT, run_python
 
+from fxlab import guard
 from fxlab.experiment.studies import STUDIES
 
 # Top first. A folder within one of these, such as experiment/hazards, stands with it.
@@ -69,6 +70,21 @@ def test_imports_go_only_downward_and_make_no_circle():
     ]
     assert not_downward == []
     graphlib.TopologicalSorter(graph).prepare()
+
+
+@pytest.mark.fast
+def test_the_guard_has_a_file_for_each_patch_and_its_imports_go_only_downward():
+    may_import = {
+        "patches": {"services", "editing"},
+        "services": {"services", "editing"},
+        "editing": {"editing"},
+    }
+    files = {module: module.split(".")[2:] for module in MODULES if module.startswith("fxlab.guard.")}
+    patches = {parts[1] for parts in files.values() if parts[0] == "patches"}
+    assert patches == {*guard.status(), "own_rng", "release_gil", "__init__"}
+    del files["fxlab.guard.__init__"]
+    for module, (room, _) in files.items():
+        assert {files[other][0] for other in imported_by(module) if other} <= may_import[room], module
 
 
 @pytest.mark.fast

@@ -3,8 +3,8 @@
     import fxlab.guard
     fxlab.guard.install()
 
-Needs only torch and the standard library. Each patch is a file here, and explains itself in its docstring.
-diff() shows what the patches have done to the installed torch.
+Needs only torch and the standard library. Each patch is a file in patches/, and explains itself in its
+docstring. diff() shows what the patches have done to the installed torch.
 """
 
 import functools
@@ -15,21 +15,23 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
-from . import review, rewriting, waits  # noqa: F401 - waits is read through _first_copy()
-from .edits import CannotApply, Edits, NotNeeded
+from .editing import review
+from .editing.edits import Edits, owners
+from .editing.errors import CannotApply, NotNeeded
+from .services import waits  # noqa: F401 - it is read through _first_copy()
 
 # Written here, so that a copy of this folder says which release it came from.
 __version__ = "0.4.0"
 __all__ = ["CannotApply", "diff", "install", "status", "uninstall", "waits_given_up"]
 
-# Each name is a module here with an apply(edits).
+# A patch comes after those that it needs.
 _PATCHES = (
     "tracing_flag",
     "module_calls",
     "take_turns",
     "compiling_flag",
     "node_meta",
-    "shared_generator",  # before random_state, whose late failure would otherwise undo the hooks of both
+    "shared_generator",
     "random_state",
     "config_layers",
     "duplicate_compiles",
@@ -65,8 +67,8 @@ class PatchStatus(NamedTuple):
     reason: str
 
 
-_edits: dict[str, Edits] = {}
-_status: dict[str, PatchStatus] = {}
+# Why each patch that was asked for has no edits. A patch is "applied" exactly while it owns its edits.
+_left_out: dict[str, PatchStatus] = {}
 
 
 def install(
@@ -81,7 +83,7 @@ def install(
 
     Args:
         only: the patches to apply, by their names in status(), with any that they need. By default, all.
-        skip: patches to leave out.
+        skip: patches to leave out, together with those that need them.
         strict: raise CannotApply, instead of warning, if a patch does not fit this torch.
         own_rng: give each thread but the main one its own random generator on the CPU.
         release_gil: let other threads run during Inductor's CPU kernels.
@@ -105,7 +107,7 @@ def install(
     if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 11):
         reason = f"needs torch 2.11 or later, and this is torch {torch.__version__}"
         _complain(f"{reason}: nothing is guarded", strict)
-        _status.update(dict.fromkeys(names, PatchStatus("cannot apply", reason)))
+        _left_out.update(dict.fromkeys(names, PatchStatus("cannot apply", reason)))
         return
     from torch._dynamo import convert_frame
 
@@ -115,13 +117,13 @@ def install(
         if first.__name__ != __name__:
             first.install(only=wanted, skip=unwanted, strict=strict, own_rng=own_rng, release_gil=release_gil)
             return
-        new = [name for name in names if name not in _status]
+        new = [name for name in names if name not in status() or status()[name].state == "not installed"]
         try:
             for name in new:
                 _apply(name, strict)
-            for name in names if strict else new:
-                if _status[name].state == "cannot apply":
-                    _complain(f"cannot apply {name}: {_status[name].reason}", strict)
+            for name in names if strict else ():
+                if status()[name].state == "cannot apply":  # in an earlier call
+                    _complain(f"cannot apply {name}: {status()[name].reason}", strict)
         except BaseException:
             _remove(new)
             raise
@@ -129,8 +131,8 @@ def install(
 
 def uninstall() -> None:
     """Put back everything that install() changed. Call uninstall() while no other thread uses torch."""
-    first = sys.modules.pop(_FIRST_COPY, _first_copy())
-    first._remove(list(first._status | first._edits))
+    _first_copy()._remove(list(status()))
+    sys.modules.pop(_FIRST_COPY, None)
 
 
 def status() -> dict[str, PatchStatus]:
@@ -139,17 +141,25 @@ def status() -> dict[str, PatchStatus]:
     Example:
         fxlab.guard.status()["module_calls"].state  # "applied"
     """
-    absent = PatchStatus("not installed", "install() has not asked for it")
-    return dict.fromkeys(_PATCHES, absent) | _first_copy()._status
+    if _first_copy().__name__ != __name__:
+        return _first_copy().status()
+    found = (
+        dict.fromkeys(_PATCHES, PatchStatus("not installed", "install() has not asked for it")) | _left_out
+    )
+    for name in (*_PATCHES, "own_rng", "release_gil"):
+        if _module_of(name) in owners:
+            summary = (sys.modules[_module_of(name)].__doc__ or "").partition("\n")[0]
+            found[name] = PatchStatus("applied", summary)
+    return found
 
 
 def diff() -> str:
-    """Return a table of the patches, and then, patch by patch, a diff of every change that it has made.
+    """Return a table of the patches and services, and then a diff of every change that each has made.
 
     Example:
         print(fxlab.guard.diff())
     """
-    return review.describe(_first_copy()._edits)
+    return review.describe() if _first_copy().__name__ == __name__ else _first_copy().diff()
 
 
 def waits_given_up() -> int:
@@ -168,29 +178,38 @@ def _known(names: Iterable[str]) -> list[str]:
     return names
 
 
+def _module_of(name: str) -> str:
+    return f"{__name__}.patches.{name}"
+
+
 def _apply(name: str, strict: bool) -> None:
-    edits = _edits[name] = Edits(functools.partial(_fail_late, name, strict))
+    for needed in _NEEDS.get(name, ()):
+        state = status()[needed].state
+        if state == "cannot apply":
+            return _failed(name, strict, CannotApply(f"it needs {needed}"))
+        if state == "not installed":
+            _left_out[name] = PatchStatus(state, f"it needs {needed}, which was left out")
+            return None
     try:
-        patch = importlib.import_module(f"{__name__}.{name}")
-        for loaded in [loaded for loaded in list(sys.modules) if loaded.startswith(f"{__name__}.")]:
-            _hide_from_dynamo(sys.modules[loaded])
-        patch.apply(edits)
-        _status[name] = PatchStatus("applied", (patch.__doc__ or "").partition("\n")[0])
+        patch = importlib.import_module(_module_of(name))
+    except (AttributeError, ImportError) as why:
+        return _failed(name, strict, why)
+    edits = Edits(patch.__name__, functools.partial(_failed, name, strict))
+    edits.needed.update(map(_module_of, _NEEDS.get(name, ())))
+    try:
+        edits.run(patch.apply)
     except NotNeeded as why:
-        _status[name] = PatchStatus("not needed", str(why))
+        edits.undo()
+        _left_out[name] = PatchStatus("not needed", str(why))
     except (CannotApply, AttributeError, ImportError, OSError) as why:
-        _fail(name, why)
+        edits.fail(why)
+    return None
 
 
-def _fail(name: str, why: Exception) -> None:
-    _edits[name].undo()
-    _status[name] = PatchStatus("cannot apply", f"this torch differs from what the patch expects: {why}")
-
-
-def _fail_late(name: str, strict: bool, why: Exception) -> None:
-    """For the part of a patch that waited for one of torch's modules to be imported."""
-    _fail(name, why)
-    _complain(f"cannot apply {name}: {_status[name].reason}", strict)
+def _failed(name: str, strict: bool, why: Exception) -> None:
+    """During install(), or later if the patch has waited for one of torch's modules to be imported."""
+    _left_out[name] = PatchStatus("cannot apply", f"this torch differs from what the patch expects: {why}")
+    _complain(f"cannot apply {name}: {_left_out[name].reason}", strict)
 
 
 def _complain(problem: str, strict: bool) -> None:
@@ -201,15 +220,6 @@ def _complain(problem: str, strict: bool) -> None:
 
 def _remove(names: list[str]) -> None:
     for name in reversed(names):
-        _status.pop(name, None)
-        _edits.pop(name, Edits()).undo()
-
-
-@functools.cache
-def _hide_from_dynamo(module: Any) -> None:
-    """Otherwise dynamo would compile the guard's own functions, when compiled code happens to call them."""
-    from torch._dynamo.eval_frame import skip_code
-
-    for function in rewriting.functions_in(module):
-        for code in rewriting.nested_code(function.__code__):
-            skip_code(code)
+        _left_out.pop(name, None)
+        if edits := owners.get(_module_of(name)):
+            edits.undo()

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
-from ..guard.import_hook import AfterImport
+from ..guard.editing.import_hook import AfterImport
 from ..results.outcomes import Unavailable
 
 NAME = "torch.fx._symbolic_trace"

@@ -10,7 +10,7 @@ from ..paths import PACKAGE
 @functools.cache
 def guard_hash() -> str:
     """Tells one version of the guard's code from another. Comments, docstrings and layout do not count."""
-    trees = [ast.parse(path.read_bytes()) for path in sorted((PACKAGE / "guard").glob("*.py"))]
+    trees = [ast.parse(path.read_bytes()) for path in sorted((PACKAGE / "guard").rglob("*.py"))]
     return hashlib.sha256(ascii(_syntax(trees)).encode()).hexdigest()[:16]
 
 

@@ -40,7 +40,7 @@ def fx_flag() -> bool:
     namespace = module.Tracer.create_arg.__globals__
     if "_get_is_fx_tracing" in namespace:
         return bool(namespace["_get_is_fx_tracing"]())
-    if guarded := namespace.get("_guard__is_fx_tracing_flag"):
+    if guarded := getattr(namespace.get("_fxlab_guard"), "_is_fx_tracing_flag", None):
         return bool(guarded.value)
     return bool(namespace.get("_is_fx_tracing_flag"))
 

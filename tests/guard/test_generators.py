@@ -1,4 +1,7 @@
-"""Small programs under the default guard. Those in keep/ have no race, and those in fix/ have one."""
+"""Small programs that draw. Those in keep/ have no race. The default guard mends those in fix/.
+
+Those in own_rng/ seed or restore beside another thread, and need that option.
+"""
 
 import os
 
@@ -9,16 +12,16 @@ from conftest import ROOT, release
 from fxlab.experiment.scripts import run_script
 
 SCRIPTS = ROOT / "tests" / "guard" / "scripts" / "generators"
-KEEP, FIX, AMBIGUOUS = (
+KEEP, FIX, NEED_OWN_RNG = (
     sorted(f"{folder}/{path.stem}" for path in (SCRIPTS / folder).glob("*.py"))
-    for folder in ("keep", "fix", "ambiguous")
+    for folder in ("keep", "fix", "own_rng")
 )
 # Nothing forces their races, so on plain torch a run may get lucky.
 FREE_RUNNING = {
     "fix/one_trainer_and_prefetch",
     "fix/same_seed_two_forwards",
     "fix/stress_ckpt",
-    "fix/stress_seeded_checkpoints",
+    "own_rng/stress_seeded_checkpoints",
 }
 
 
@@ -35,18 +38,21 @@ def test_passes_with_no_option(each_torch, name, tmp_path):
     program = f"import sys; sys.path.append({str(tmp_path)!r})\n" + (SCRIPTS / f"{name}.py").read_text()
     result = run_script(program, "guard", python=each_torch.python, timeout=180)
     assert result.outcome == "ok", (result.detail, result.tracebacks)
-    assert "fxlab.guard" not in result.printed
+    assert "fxlab.guard" not in result.printed.replace("fxlab.guard: two threads have each set a seed", "")
 
 
-@pytest.mark.parametrize("name", sorted({*FIX} - FREE_RUNNING))
+@pytest.mark.parametrize("name", FIX)
 def test_plain_torch_fails(name):
-    result = run(name, "none")
-    assert result.outcome == "wrong", (result.detail, result.tracebacks)
+    tries = 5 if name in FREE_RUNNING else 1
+    assert any(run(name, "none").outcome == "wrong" for _ in range(tries))
 
 
-@pytest.mark.parametrize("name", AMBIGUOUS)
-def test_what_the_manual_calls_ambiguous_is_still_so(name):
-    assert run(name, "guard").outcome == "wrong"
+@pytest.mark.parametrize("name", NEED_OWN_RNG)
+def test_clashing_seeds_keep_torchs_meaning_until_own_rng_separates_them(name):
+    tries = 5 if name in FREE_RUNNING else 1
+    assert any(run(name, "guard").outcome == "wrong" for _ in range(tries))
+    result = run(name, "guard", own_rng=True)
+    assert result.outcome == "ok", (result.detail, result.tracebacks)
 
 
 @pytest.mark.parametrize(

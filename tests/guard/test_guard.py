@@ -25,17 +25,6 @@ from promises.{module} import {function}
 os._exit(0)  # some cases leave threads waiting
 """
 
-ONE_NAME_EACH = """
-from fxlab import guard
-from fxlab.guard.edits import Edits
-plain_set = Edits.set
-def set_once(edits, owner, name, value):
-    assert not name.startswith("_guard_") or vars(owner).get(name, value) is value, (owner, name)
-    plain_set(edits, owner, name, value)
-Edits.set = set_once
-guard.install(own_rng=True, release_gil=True, strict=True)
-"""
-
 
 @pytest.mark.parametrize("name", CASES)
 def test_promise(each_torch, name):
@@ -55,15 +44,10 @@ def test_each_patch_works_alone(runner, patch):
 @pytest.mark.fast
 @pytest.mark.parametrize("patch", [*guard.status(), "own_rng", "release_gil"])
 def test_each_patch_explains_itself(patch):
-    text = ast.get_docstring(ast.parse((ROOT / "fxlab" / "guard" / f"{patch}.py").read_text()))
+    text = ast.get_docstring(ast.parse((ROOT / "fxlab" / "guard" / "patches" / f"{patch}.py").read_text()))
     assert all(
         f"\n{part}: " in text.replace("Triton:", "Torch:") for part in ("Torch", "Fails", "Change", "Assumes")
     )
-
-
-def test_no_two_patches_give_one_name_to_different_hooks(runner):
-    result = run_script(ONE_NAME_EACH, python=runner.python)
-    assert result.outcome == "ok", result.detail
 
 
 def test_a_copy_of_the_guard_knows_its_release():
@@ -125,12 +109,13 @@ def test_a_compile_works_beside(script, first, last):
 @pytest.mark.fast
 def test_guard_imports_only_torch_triton_and_the_standard_library():
     imported = set()
-    for path in (ROOT / "fxlab" / "guard").glob("*.py"):
+    for path in (ROOT / "fxlab" / "guard").rglob("*.py"):
+        depth = len(path.relative_to(ROOT / "fxlab" / "guard").parts)
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 imported |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
-                assert node.level < 2, f"{path.name} reaches outside the guard"
+                assert node.level <= depth, f"{path.name} reaches outside the guard"
                 imported |= set() if node.level else {node.module}
     assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {"torch", "triton"}
 

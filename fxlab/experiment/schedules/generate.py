@@ -96,7 +96,7 @@ def as_lines(schedule: Schedule) -> str:
         elif thread in paused:  # shrinking may have removed the pause
             paused.remove(thread)
             lines.append(f"resume(paused_{thread})")
-    lines.append("finish(may_repeat=True)" if steps.RESTORE in text else "finish()")
+    lines.append("finish(may_repeat=True)" if any(word in text for word in steps.REWINDING) else "finish()")
     last_set = dict(move.sets for move in schedule.moves if move.sets)
     lines += [f"expect({change.read}, {value})" for change, value in last_set.items()]
     return "\n".join(lines) + "\n"

@@ -20,7 +20,9 @@ DRAWS = (
     "torch.manual_seed({seed})",
     "torch.random.fork_rng()(lambda: (torch.manual_seed({seed}), torch.rand(5)))()",
 )
-RESTORE = "torch.set_rng_state((torch.get_rng_state(), draw())[0])"  # this one asks for repeats
+RESTORE = "torch.set_rng_state((torch.get_rng_state(), draw())[0])"
+# Steps with one of these words put the shared generator back, as on plain torch, so draws may then repeat.
+REWINDING = ("set_rng_state", "fork_rng", "train(block", "train(fast_block")
 ERRORS = (
     "fails(lambda: fast_function(rows(1)))",
     "fails(lambda: checkpoint(function, rows(1), use_reentrant=False))",

@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ...guard.import_hook import AfterImport
+from ...guard.editing.import_hook import AfterImport
 from ..watch.plan import HOLD_VARIABLE, Plan
 from . import lost_pythons
 

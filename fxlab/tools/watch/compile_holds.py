@@ -17,7 +17,7 @@ import torch
 from torch._dynamo.output_graph import OutputGraph
 from torch.fx import _symbolic_trace
 
-from ...guard.rewriting import BODY
+from ...guard.editing.templates import BODY
 from ...results.stacks import cpu_seconds, stack_of
 from . import patching
 from .spans import Span

@@ -7,7 +7,7 @@ import sys
 import threading
 from typing import Any
 
-from ...guard.rewriting import BODY
+from ...guard.editing.templates import BODY
 from . import patching
 from .watcher import Watcher
 

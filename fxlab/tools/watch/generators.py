@@ -7,7 +7,6 @@ Where the guard keeps two threads apart, the paused one sees no change.
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import pickle
 import random
@@ -23,15 +22,13 @@ import torch
 from torch._C import DispatchKey
 from torch._prims import rng_prims
 
-from ...guard.edits import Edits
-from ...guard.generators import no_modes
-from ...guard.import_hook import once_imported
-from ...guard.rewriting import BODY
+from ...guard.editing.templates import BODY
+from ...guard.services.draws import as_bytes
 from ...results.stacks import cpu_seconds
 from . import patching
 from .call_sites import own_line
 from .compile_holds import POLL_SECONDS, Holds
-from .installed_guard import is_patched
+from .installed_guard import installed_guard, is_patched
 from .spans import Span
 from .threads import about_other, other_threads
 from .watcher import Watcher
@@ -63,18 +60,19 @@ COMPILERS = ("torch._dynamo", "torch._inductor", "torch._functorch")
 def in_use(name: str) -> Any:
     """The generator of torch's that this thread draws from, or None. The guard may have given it its own."""
     if name == "cpu":
-        return vars(torch.random).get("_guard_generator", lambda: torch.default_generator)()
+        draws = sys.modules.get(f"{installed_guard().get('package')}.services.draws")
+        # Release 0.4.0 of the guard keeps this function in torch.random.
+        return (
+            draws.current
+            if draws
+            else vars(torch.random).get("_guard_generator", lambda: torch.default_generator)
+        )()
     # This has not run on a GPU.
     return torch.cuda.default_generators[torch.cuda.current_device()] if torch.cuda.is_initialized() else None
 
 
 def state_of(generator: Any) -> bytes | None:
-    with no_modes():
-        return generator and _as_bytes(generator.get_state())
-
-
-def _as_bytes(state: Any) -> bytes:
-    return ctypes.string_at(state.data_ptr(), state.numel())
+    return generator and as_bytes(generator.get_state())
 
 
 def _state_seen(name: str) -> object:
@@ -140,8 +138,6 @@ class Generators:
         def call(name: str, verb: str, original: Any, *args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
             self.heard(name, verb)
-            if (name, verb) == ("cpu", "seeded") and is_patched("shared_generator"):
-                self.heard("cuda", verb)  # the guard writes a worker's seed straight into its GPU
             return result
 
         def wrap_calls(name: str, verbs: dict[str, str], module: Any) -> None:
@@ -152,7 +148,8 @@ class Generators:
         patching.hidden(call)
         wrap_calls("cpu", CPU_CALLS, torch)
         wrap_calls("cpu", CPU_CALLS, torch.random)
-        once_imported(Edits(), "numpy.random", functools.partial(wrap_calls, "numpy", NUMPY_CALLS))
+        wrap_numpy = functools.partial(wrap_calls, "numpy", NUMPY_CALLS)
+        patching.attach("numpy.random", lambda edits: edits.once_imported("numpy.random", wrap_numpy))
         for name, verb, function in CUDA_CALLS:
             after = {BODY: f"try: ...\nfinally: _watch_heard({name!r}, {verb!r})"}
             patching.insert("torch.cuda.random", function, after, _watch_heard=self.heard)
@@ -194,7 +191,7 @@ class Generators:
         if by_dynamo and verb == "restored" and not is_private and name in self.mine.in_compile:
             what = f"compiled, which rewound another thread's draws from {NAMES[name]} generator"
             self.watcher.report("draws-rewound", what, **self.mine.in_compile.pop(name))
-        by_the_guard = caller.endswith((".random_state", ".python_random"))
+        by_the_guard = caller.endswith(".random_state")
         if by_dynamo or by_the_guard or caller.startswith(COMPILERS) or self.watcher.spans.mine():
             return
         self.watcher.counts.update(generator_writes=verb != "saved" and bool(other_threads()))
@@ -223,8 +220,6 @@ class Generators:
         if len(states) > 1:
             return {"other": None}
         generator = in_use(name) if name == "cuda" else name
-        if name == "cpu" and is_patched("shared_generator"):
-            generator = object()  # another worker's write does no harm, unless this thread's state shows it
         if (theirs := self._visitors.setdefault(generator, visitors)) is not visitors:
             if verb != "saved":
                 theirs.append(threading.current_thread())
@@ -258,9 +253,7 @@ class Generators:
     def _unforced_restore(self, name: str, state: Any) -> None:
         """With no pause, a compile's own draws cannot be told from another thread's."""
         is_shared = name == "cuda" or in_use(name) is torch.default_generator
-        if _caller().endswith("convert_frame") and is_shared and other_threads():
-            with no_modes():
-                is_rewind = _as_bytes(state) != _state_seen(name)
-            if is_rewind:
-                what = f"compiled, which rewound {name} draws: another thread's, unless the compile made them"
-                self.watcher.report("draws-rewound", what)
+        is_by_compile = _caller().endswith("convert_frame") and is_shared and other_threads()
+        if is_by_compile and as_bytes(state) != _state_seen(name):
+            what = f"compiled, which rewound {name} draws: another thread's, unless the compile made them"
+            self.watcher.report("draws-rewound", what)

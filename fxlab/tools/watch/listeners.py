@@ -17,9 +17,9 @@ from torch._guards import active_fake_mode
 from torch._subclasses import FakeTensor
 from torch.fx import Tracer
 
-from ...guard import device_guard, traced_values
-from ...guard.edits import CannotApply, Edits, NotNeeded
-from ...guard.rewriting import BODY
+from ...guard.editing.errors import NotNeeded
+from ...guard.editing.templates import BODY
+from ...guard.patches import device_guard, stale_graphs
 from ...results.environment import describe
 from ...results.outcomes import summary
 from ...results.stacks import stack_of
@@ -163,10 +163,8 @@ def _listen_for_stale_graphs(watcher: Watcher) -> None:
             what = f"compiled a graph from {name}, which changed before the compile had ended"
             watcher.report("stale-graph", what)
 
-    try:
-        traced_values.listen(Edits(), changed)
-    except (CannotApply, OSError):
-        watcher.unattached.append("the values that dynamo traces")
+    stale_graphs.listeners.append(changed)
+    patching.attach("the values that dynamo traces", lambda edits: edits.needs(stale_graphs.compare_values))
 
 
 def _listen_for_tasks() -> None:
@@ -226,7 +224,7 @@ def _get_past_device_guard(watcher: Watcher) -> None:
             watcher.report("device-guard", what, other=name_of(first[0]), hazards=["device-guard"])
         original()
 
-    with contextlib.suppress(NotNeeded):
-        device_guard.apply(Edits())  # not install(), or the job would seem to have a guard
+    with contextlib.suppress(NotNeeded):  # not through install(), or the job would seem to have a guard
+        patching.attach("the stand-in device", device_guard.apply)
         if torch.__version__ < "2.12":
             patching.wrap(torch._C, "_ensureCUDADeviceGuardSet", registering)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,34 +11,52 @@ from typing import Any
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 
-from ...guard.edits import CannotApply, Edits
-from ...guard.import_hook import rewrite_later
+from ...guard.editing.edits import Attribute, Edits
+from ...guard.editing.errors import CannotApply
 
 unattached: list[str] = []  # the functions that a listener could not get into
+_numbers = itertools.count()
+
+
+def attach(what: str, apply: Callable[[Edits], object]) -> None:
+    """Call apply(edits) with edits of their own, so that a listener which does not fit takes no other out."""
+    edits = Edits(f"{__name__} {next(_numbers):04}", lambda why: unattached.append(what))
+    try:
+        edits.run(apply)
+    except (CannotApply, OSError) as why:
+        edits.fail(why)
 
 
 def wrap(owner: Any, name: str, listener: Callable[..., Any]) -> None:
     """Calls go to listener(original, ...). The guard can still patch what is underneath."""
-    if (original := getattr(owner, name, None)) is None:
-        return unattached.append(f"{owner.__name__}.{name}")
-    through = lambda *args, **kwargs: listener(original, *args, **kwargs)  # noqa: E731
-    skip_code(through.__code__)
+
+    def wrapped(original: Any) -> Any:
+        if not callable(original):
+            raise CannotApply(name)
+
+        def through(*args: Any, **kwargs: Any) -> Any:
+            return listener(original, *args, **kwargs)
+
+        skip_code(through.__code__)
+        return functools.wraps(original)(through)
+
     hidden(listener)
-    setattr(owner, name, functools.wraps(original)(through))
+    attach(f"{owner.__name__}.{name}", lambda edits: edits.add(Attribute(owner, name), wrapped))
 
 
 def insert(module: str, function: str, changes: dict[str, str], **hooks: Any) -> None:
-    """Put a listener into one of torch's functions, in place, with no frame added."""
+    """Put a listener into one of torch's functions, in place. The `hooks` become globals of the `module`."""
 
-    def failed(why: Exception) -> None:
-        unattached.append(f"{module}.{function}")
+    def apply(edits: Edits) -> None:
+        def once_imported(found: Any) -> None:
+            vars(found).update(hooks)
+            edits.rewrite(found, function, changes)
+
+        edits.once_imported(module, once_imported)
 
     for hook in hooks.values():
         hidden(hook)
-    try:
-        rewrite_later(Edits(failed), module, function, changes, **hooks)
-    except (CannotApply, OSError) as why:
-        failed(why)
+    attach(f"{module}.{function}", apply)
 
 
 def hidden(function: Any) -> None:

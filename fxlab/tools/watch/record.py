@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import FxlabError, file_errors
-from ...guard.waits import in_forked_child
+from ...guard.services.scopes import in_forked_child
 from ...results import Results, load
 from ...results.outcomes import cut
 from . import messages

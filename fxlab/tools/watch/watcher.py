@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ...guard.waits import in_forked_child
+from ...guard.services.scopes import in_forked_child
 from ...results.outcomes import cut, summary
 from ...results.timeline import Timeline, fx_flag
 from ..triage import signatures

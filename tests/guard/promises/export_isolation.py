@@ -9,7 +9,7 @@ from torch import nn
 
 from fxlab import guard
 from fxlab.experiment.harness import gates
-from fxlab.guard import turn_lock
+from fxlab.guard.services import turns
 
 from .helpers import WAIT, compiled, in_thread, raises
 
@@ -135,8 +135,37 @@ def case_a_call_that_began_before_the_export_waits_too():
 
 def case_a_thread_that_the_export_waits_for_gets_an_error():
     guard.install()
-    turn_lock.STALL_SECONDS = 0.2
+    turns.STALL_SECONDS = 0.2
     net = Net()
     net.pause = lambda: in_thread(net.layer, X)
     with raises(RuntimeError, "fxlab.guard: another thread is exporting this Linear"):
         torch.export.export(net, (X,))
+
+
+def case_any_module_exports_alone_or_beside_a_thread():
+    class Wrapper(nn.Module):
+        """As PEFT wraps a model. Its list of layers also hides a method of nn.Module."""
+
+        def __init__(self):
+            super().__init__()
+            self.inner, self.shift = nn.Linear(3, 3), nn.Parameter(torch.ones(3))
+            self.modules, self.scales = [nn.ReLU()], [2.0]
+
+        def __getattr__(self, name):
+            try:
+                return super().__getattr__(name)
+            except AttributeError:
+                return getattr(self.inner, name)
+
+        def forward(self, x):
+            return self.inner(x) * self.in_features * self.scales[0] + self.shift
+
+    def graphs():
+        return [str(torch.export.export(Wrapper(), (X,), strict=strict).graph) for strict in (False, True)]
+
+    expected = graphs()
+    guard.install()
+    assert graphs() == expected
+    idle = ThreadPoolExecutor(1)
+    idle.submit(int).result(WAIT)
+    assert graphs() == expected

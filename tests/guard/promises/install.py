@@ -1,12 +1,17 @@
 import math
+import operator
 import queue
 import random
 import re
 import sys
 import threading
+import time
 import traceback
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures.thread import _WorkItem
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
 
 import torch
 import torch._dynamo
@@ -17,6 +22,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from fxlab import guard
 from fxlab.experiment.studies.shared_state import snapshot
+from fxlab.guard.editing import hooks
 
 from .helpers import WAIT, a_compile, compiled, parked, raises
 
@@ -40,8 +46,8 @@ def everything():
         random.setstate,
         _WorkItem.__init__,
         _WorkItem.run,
-        queue.Queue._put,
-        queue.Queue._get,
+        queue.Queue.put,
+        queue.Queue.get,
     )
     return {**found, **{function.__qualname__: function.__code__ for function in elsewhere}}
 
@@ -49,7 +55,10 @@ def everything():
 def differences(before):
     after = everything()
     changed = [name for name in before if name not in after or after[name] is not before[name]]
-    return changed + [name for name in after if name not in before and not name.endswith("__annotations__")]
+    # Each edited module keeps one inert name, so that a frame which is running edited code can finish.
+    return changed + [
+        name for name in after.keys() - before if not name.endswith(("__annotations__", "._fxlab_guard"))
+    ]
 
 
 def load_what_install_loads():
@@ -75,7 +84,7 @@ def case_uninstall_restores_the_very_same_objects():
 
 
 def case_a_failed_install_changes_nothing():
-    from fxlab.guard import triton_autotuner
+    from fxlab.guard.patches import triton_autotuner
 
     load_what_install_loads()
     before = everything()
@@ -98,7 +107,7 @@ def case_a_patch_that_cannot_apply_warns_and_the_rest_stay():
     assert "get_current_meta" in status["node_meta"].reason
     assert any("node_meta" in str(warning.message) for warning in caught)
     assert status["module_calls"].state == "applied"
-    assert not [name for name in vars(fx.traceback) if name.startswith("_guard")]
+    assert "_fxlab_guard" not in fx.traceback.annotate.__wrapped__.__code__.co_names
 
 
 def case_status_follows_the_features_of_this_torch():
@@ -205,7 +214,6 @@ def case_no_object_is_swapped_for_another():
     swapped = {name for name in before if after[name] is not before[name]}
     others = {name for name in swapped if not isinstance(before[name], type(a_compile.__code__))}
     assert {name for name in others if not name.endswith(("_frame_count", ".generation"))} == {
-        "torch._dynamo.convert_frame.compile_lock",
         *["torch._C._ensureCUDADeviceGuardSet"] * (guard.status()["device_guard"].state == "applied"),
     }
 
@@ -277,7 +285,8 @@ def case_strict_raises_and_changes_nothing():
 
 
 def case_a_deferred_patch_that_fails_is_undone():
-    from fxlab.guard import cuda_graph_steps, import_hook
+    from fxlab.guard.editing import import_hook
+    from fxlab.guard.patches import cuda_graph_steps
 
     def break_it():
         sys.modules[trees].CUDAGraphTreeManager.update_generation.__code__ = (lambda self: None).__code__
@@ -292,8 +301,8 @@ def case_a_deferred_patch_that_fails_is_undone():
         __import__(trees)
     assert guard.status()["cuda_graph_steps"].state == "cannot apply"
     assert any("cannot apply cuda_graph_steps" in str(warning.message) for warning in caught)
-    assert "_guard_mine" not in sys.modules[trees].mark_step_begin.__code__.co_names
-    assert type(torch._dynamo.mutation_guard.GenerationTracker.generation) is not cuda_graph_steps._Counter
+    assert "_fxlab_guard" not in sys.modules[trees].mark_step_begin.__code__.co_names
+    assert type(torch._dynamo.mutation_guard.GenerationTracker.generation) is not cuda_graph_steps.Counter
     assert "cuda_graph_steps" not in guard.diff()
 
 
@@ -311,4 +320,44 @@ def case_the_diff_names_every_change():
         elif ".code" not in name:
             assert name.rpartition(".")[2] in text, name
     assert {"threading.Thread.start", "torch.fx._symbolic_trace.Tracer.trace"} <= set(headers)
-    assert re.search(r"(?m)^- +with _new_patcher.*\n\+ +with _guard_patcher", text)
+    assert re.search(r"(?m)^- +with _new_patcher.*\n\+ +with _fxlab_guard.take_turns.patcher", text)
+
+
+def case_threads_that_wait_in_edited_code_survive_uninstall():
+    guard.install(own_rng=True)
+    older_pool, pool, items = ThreadPool(1), ThreadPoolExecutor(2), queue.Queue(1)
+    assert older_pool.apply(abs, (-1,)) == 1
+    items.put(0)
+    putting = pool.submit(items.put, 1)
+    while not items.not_full._waiters and not putting.done():
+        time.sleep(0.001)
+    guard.uninstall()
+    assert [items.get(timeout=WAIT), items.get(timeout=WAIT), putting.result(WAIT)] == [0, 1, None]
+    assert older_pool.apply_async(abs, (-2,)).get(WAIT) == pool.submit(abs, -2).result(WAIT) == 2
+
+
+def case_a_patch_that_is_skipped_takes_those_that_need_it():
+    guard.install(skip=["tracing_flag"])
+    status = guard.status()
+    for name in ("module_calls", "take_turns", "export_isolation"):
+        assert status[name].state == "not installed" and "which was left out" in status[name].reason
+    guard.install()
+    assert {"module_calls", "take_turns", "export_isolation"} <= set(applied())
+
+
+def case_every_name_in_an_edit_leads_to_something():
+    load_what_install_loads()
+    guard.install(own_rng=True, release_gil=True, strict=True)
+    paths = set(re.findall(r"_fxlab_guard\.(\w+(?:\.\w+)?)", guard.diff()))
+    assert len(paths) > 50
+    for path in paths:
+        operator.attrgetter(path)(hooks)
+
+
+def case_the_diff_gives_the_size_of_what_a_reviewer_must_read():
+    guard.install(only=["export_load"])
+    files = [
+        Path(guard.__file__).parent / name for name in ("patches/export_load.py", "services/per_thread.py")
+    ]
+    lines_to_read = int(re.search(r"export_load +\| +\d+ \| +(\d+)", guard.diff())[1])
+    assert lines_to_read > sum(len(file.read_text().splitlines()) for file in files)

@@ -1,4 +1,5 @@
 import asyncio
+import copy
 import functools
 import gc
 import queue
@@ -233,3 +234,19 @@ def case_with_nothing_to_note_a_queue_calls_nothing_of_ours():
     items.get()
     sys.setprofile(None)
     assert "queue" in called and not called & {"fxlab", "torch"}
+
+
+def case_a_queue_can_be_copied_even_during_a_trace():
+    def traced(x):
+        items.put(1)
+        attributes.append(set(vars(items)))
+        return x
+
+    items, attributes = queue.Queue(), []
+    expected = set(vars(items))
+    guard.install(own_rng=True)
+    items.put(0)
+    fx.symbolic_trace(traced)
+    twin = copy.copy(items)
+    twin.queue = copy.copy(items.queue)
+    assert attributes == [expected] and [twin.get(), twin.get(), items.get(), items.get()] == [0, 1, 0, 1]

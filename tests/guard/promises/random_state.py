@@ -155,11 +155,12 @@ def case_pythons_generator_is_never_put_back_around_a_step_that_runs_the_users_c
 
 def case_with_no_thread_of_the_users_even_a_backends_python_draws_are_undone():
     def backend(graph, inputs):
-        threading.Thread(target=threading.Event().wait, args=(WAIT,), daemon=True).start()  # as Inductor does
+        torch._inductor.async_compile.AsyncCompile.submit(int).result(WAIT)  # starts Inductor's pool
         random.random()
         return graph
 
     guard.install()
+    torch._inductor.config.compile_threads = 2
     before = random.getstate()
     for function in (lambda x: x + 1, lambda x: x + 2):
         compiled(function, backend)(torch.ones(1))
@@ -175,19 +176,19 @@ def case_a_restore_after_a_compile_is_the_users_own():
         assert random.random() == first
 
 
-def case_a_devices_generator_is_restored_only_by_a_compile_that_is_alone():
+def case_a_compile_restores_a_devices_generator_as_plain_torch_does():
     """With stand-ins for CUDA. On 2.16 a CUDA graph's capture restores it through the device's module."""
     restored, preserve = [], torch._dynamo.utils.preserve_rng_state
     guard.install()
     torch.cuda.is_available, torch.cuda.get_rng_state = lambda: True, lambda *_: torch.zeros(1)
     torch.cuda.set_rng_state = lambda *_: restored.append(1)
     ways = [{}, *[{"device_type": "cuda"}] * ("device_type" in preserve.__wrapped__.__code__.co_varnames)]
-    for company, expected in ((nullcontext, len(ways)), (busy_company, 0)):
+    for company in (nullcontext, busy_company):
         restored.clear()
         for way in ways:
             with company(), preserve(**way):
                 pass
-        assert len(restored) == expected
+        assert len(restored) == len(ways)
 
 
 def has_kernels():

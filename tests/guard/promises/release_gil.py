@@ -38,7 +38,7 @@ def case_a_kernel_runs_without_the_gil_and_no_cache_serves_the_other_kind():
 
 
 def case_only_a_kernel_that_can_report_a_division_by_zero_keeps_the_gil():
-    from fxlab.guard import release_gil
+    from fxlab.guard.patches import release_gil
 
     def generated(function):
         torch._dynamo.reset()

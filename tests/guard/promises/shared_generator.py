@@ -2,20 +2,27 @@ import contextlib
 import copy
 import functools
 import gc
+import io
 import itertools
+import logging
+import os
+import pickle
 import queue
 import random
+import signal
+import sys
 import threading
-import weakref
+import tracemalloc
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 
 import torch
+from torch.distributed._composable import checkpoint as composable
 from torch.nn.functional import dropout
 from torch.utils.checkpoint import checkpoint
 
 from fxlab import guard
-from fxlab.guard import replays
 
 from .helpers import WAIT, compiled, raises, run_thread
 
@@ -49,7 +56,7 @@ def unevenly():
 
 
 def stranger():
-    """The guard cannot see into a SimpleQueue, so this is an unrelated thread that acts exactly on cue."""
+    """An unrelated thread that acts exactly on cue."""
     return serving(queue.SimpleQueue())
 
 
@@ -78,15 +85,23 @@ def by_hand(keep=lambda state: state, forks=False, by_seed=False):
     return Checkpoint.apply
 
 
+def as_composable(block, x):
+    class Block(torch.nn.Module):
+        def forward(self, x):
+            return block(x)
+
+    return composable(Block())(x)
+
+
 FORMS = [
     functools.partial(checkpoint, use_reentrant=True),
     functools.partial(checkpoint, use_reentrant=False),
     by_hand(),
     by_hand(forks=True),
-    by_hand(keep=copy.deepcopy),
-    by_hand(keep=torch.clone, forks=True),
-    by_hand(by_seed=True),
+    as_composable,
 ]
+# These replay from a copy of the state or from a seed, so the guard leaves them as they are on plain torch.
+LEFT_ALONE = [by_hand(keep=copy.deepcopy), by_hand(keep=torch.clone, forks=True), by_hand(by_seed=True)]
 
 
 def is_right(form, block, before_backward=int):
@@ -100,7 +115,7 @@ def is_right(form, block, before_backward=int):
 
 def random_block(chance, hands, meanwhile, depth=2):
     """Dropouts, seeds, forks, helpers and checkpoints, nested at random. meanwhile() runs between any two."""
-    kinds = ["dropout"] * 2 + ["seed"] + ["fork", "checkpoint", "helper"] * bool(depth)
+    kinds = ["dropout"] * 2 + ["seed"] + (["fork", "checkpoint"] + ["helper"] * bool(hands)) * bool(depth)
     steps = []
     for kind in chance.choices(kinds, k=chance.randint(1, 3)):
         inner = (
@@ -108,7 +123,9 @@ def random_block(chance, hands, meanwhile, depth=2):
             if depth
             else None
         )
-        steps.append((kind, inner, chance.choice(FORMS[:4]), chance.choice(hands), chance.randrange(2)))
+        steps.append(
+            (kind, inner, chance.choice(FORMS[:4]), hands and chance.choice(hands), chance.randrange(2))
+        )
 
     def scale(x):
         meanwhile()
@@ -135,7 +152,8 @@ def random_block(chance, hands, meanwhile, depth=2):
 
 def helpers():
     pool, older_pool = ThreadPoolExecutor(1), ThreadPool(1)
-    return [lambda job: pool.submit(job).result(WAIT), older_pool.apply, serving(queue.Queue()), run_thread]
+    queues = [serving(queue.Queue()), serving(queue.SimpleQueue())]
+    return [lambda job: pool.submit(job).result(WAIT), older_pool.apply, run_thread, *queues]
 
 
 def case_random_blocks_get_right_gradients_whatever_a_stranger_does_meanwhile():
@@ -149,14 +167,12 @@ def case_random_blocks_get_right_gradients_whatever_a_stranger_does_meanwhile():
 
     def wrong_ones():
         chance.seed(0)
-        trials = [(FORMS[number % 4], random_block(chance, hands, meanwhile)) for number in range(120)]
+        trials = [(FORMS[number % 4], random_block(chance, [], meanwhile)) for number in range(120)]
         return [number for number, trial in enumerate(trials) if not is_right(*trial, meanwhile)]
 
     chance, seeds, other = random.Random(), itertools.count(9), stranger()
-    hands = helpers()
     assert len(wrong_ones()) > 60
     guard.install()
-    hands = helpers()
     assert wrong_ones() == []
     assert run_thread(wrong_ones) == []
     assert run_thread(lambda: (torch.manual_seed(3), wrong_ones())[1]) == []
@@ -165,7 +181,7 @@ def case_random_blocks_get_right_gradients_whatever_a_stranger_does_meanwhile():
 def case_random_programs_with_no_race_get_plain_torchs_numbers():
     def step(chance, hands, seen):
         x = torch.ones(64, requires_grad=True)
-        y = chance.choice(FORMS)(random_block(chance, hands, int), x)
+        y = chance.choice(FORMS[:4] + LEFT_ALONE)(random_block(chance, hands, int), x)
         seen.append(chance.choice(hands)(draw))
         if chance.random() < 0.5:
             y.sum().backward(retain_graph=True)
@@ -193,21 +209,126 @@ def case_random_programs_with_no_race_get_plain_torchs_numbers():
     assert [seed for seed, got in enumerate(programs()) if got != expected[seed]] == []
 
 
-def case_every_form_replays_and_no_draw_repeats():
+def case_every_form_replays():
     def block(x):
         for _ in range(2):
-            seen.extend(other(draw) for _ in range(next(counts)))
+            other(unevenly)
             x = dropout(x, 0.2)
         return x
 
-    other, seen, counts = stranger(), [], itertools.cycle([1, 2, 3])
+    other = stranger()
     assert not any(is_right(form, block) for form in FORMS)
     guard.install()
-    seen.clear()
     for form in FORMS * 2:
         assert is_right(form, block) and run_thread(functools.partial(is_right, form, block))
-        seen.append(draw())
-    assert len(set(seen)) == len(seen)
+    guard.install(own_rng=True)
+    assert all(is_right(form, block) for form in FORMS + LEFT_ALONE)
+
+
+def case_a_stack_of_hand_written_checkpoints_replays_each_its_own_draws():
+    class Unsaved(torch.autograd.Function):
+        """It draws too, straight after the checkpoint before it, but keeps its noise."""
+
+        @staticmethod
+        def forward(ctx, x):
+            ctx.noise = torch.rand(64)
+            return x * ctx.noise
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.noise
+
+    def block(x):
+        other(unevenly)
+        return dropout(dropout(x, 0.1), 0.1)
+
+    guard.install()
+    other, form = stranger(), by_hand()
+    assert is_right(lambda _, x: form(block, form(block, Unsaved.apply(form(block, x)))), None)
+
+
+def case_a_helper_may_draw_for_a_block_however_it_gets_its_work():
+    def observe():
+        seen = []
+        for form, hand, own_draws in itertools.product(
+            FORMS, helpers(), ("", "before", "after", "before after")
+        ):
+
+            def block(x, hand=hand, own_draws=own_draws):
+                x = dropout(x, 0.2) if "before" in own_draws else x
+                x = x * hand(lambda: torch.rand(64))
+                return dropout(x, 0.2) if "after" in own_draws else x
+
+            torch.manual_seed(0)
+            seen.append((is_right(form, block), draw()))
+        return seen
+
+    expected = observe()
+    guard.install()
+    assert observe() == expected and all(right for right, _ in expected)
+
+
+def case_a_block_that_draws_on_other_threads_in_its_two_passes_raises():
+    def block(x):
+        is_handed_over = next(passes) == helped_pass
+        return dropout(x * (other(lambda: torch.rand(64)) if is_handed_over else torch.rand(64)))
+
+    guard.install()
+    other = stranger()
+    for form, helped_pass in itertools.product(FORMS, (0, 1)):  # noqa: B007 - block() reads it
+        passes = itertools.count()
+        with raises(RuntimeError, "made other draws in its recompute"):
+            is_right(form, block)
+
+
+def case_a_recompute_that_stops_early_leaves_a_helpers_draw_to_torch():
+    def adds_noise_last(x):
+        return dropout(x).tanh() + other(lambda: torch.rand(64)) + torch.rand(64)
+
+    def observe():
+        torch.manual_seed(0)
+        x = torch.ones(64, requires_grad=True)
+        FORMS[1](adds_noise_last, x).sum().backward()
+        return x.grad.tolist(), is_right(FORMS[1], lambda x: x * other(lambda: torch.rand(64))), draw()
+
+    other = stranger()
+    expected = observe()
+    guard.install()
+    assert observe() == expected
+
+
+def case_a_block_may_move_the_generator_in_its_first_pass_only_or_past_the_hooks():
+    def lazy_table(seed):
+        table = []
+
+        def block(x):
+            if not table:
+                with torch.random.fork_rng(devices=[]):
+                    seed(7)
+                    table.append(torch.rand(64))
+            return dropout(x * table[0])
+
+        return block
+
+    def from_a_copy(x):
+        return dropout(x * torch.rand(64, generator=torch.default_generator.clone_state()))
+
+    def seeds_directly(x):
+        torch.default_generator.manual_seed(3)
+        return dropout(x)
+
+    guard.install()
+    stranger()  # it never draws
+    for form in FORMS:
+        lazy = [lazy_table(torch.manual_seed), lazy_table(torch.default_generator.manual_seed)]
+        assert all(is_right(form, block) for block in (*lazy, from_a_copy, seeds_directly))
+
+
+def case_the_graph_still_holds_the_users_own_function():
+    guard.install()
+    stranger()
+    module = torch.nn.Dropout()
+    assert FORMS[0](module, torch.ones(4, requires_grad=True)).grad_fn.run_function is module
 
 
 def case_a_second_or_a_double_backward_replays_again():
@@ -235,26 +356,30 @@ def case_a_compiled_block_replays_beside_a_stranger():
     assert all(is_right(form, block, lambda: other(draw)) for form in FORMS[:2] * 2)
 
 
-def case_two_threads_that_save_the_same_state_each_replay_their_own_copy():
-    def train(is_first):
-        def block(x):
-            if not torch._C._is_fwd_grad_enabled() and not passes:
-                in_step.wait()  # both have saved
-                if not is_first:
-                    in_step.wait()
-                x = dropout(x)
-                if is_first:
-                    in_step.wait()
-                passes.append(x)
-                return x
-            return dropout(x)
-
-        passes = []
-        return is_right(by_hand(keep=torch.clone), block, in_step.wait)
+def case_a_thread_that_starts_between_the_passes_is_seen():
+    def block(x):
+        for other in others:
+            other(unevenly)
+        return dropout(dropout(x, 0.2), 0.2)
 
     guard.install()
-    in_step = threading.Barrier(2, timeout=WAIT)
-    assert list(ThreadPoolExecutor(2).map(train, (True, False))) == [True, True]
+    others = []
+    assert is_right(FORMS[1], block, lambda: others.append(stranger()))
+
+
+def case_a_draw_that_no_kernel_saw_does_not_spoil_a_gradient():
+    """So it is for a draw that is under way when the kernels are registered, in a process's first step."""
+
+    def block(x):
+        x = dropout(x, 0.2)
+        moved = torch.default_generator.clone_state()
+        torch.rand(1 + next(_turns) % 7, generator=moved)
+        other(lambda: torch.default_generator.set_state(moved.get_state()))
+        return dropout(x, 0.2)
+
+    guard.install()
+    other = stranger()
+    assert all(is_right(form, block) for form in FORMS)
 
 
 def case_a_prefetcher_that_starts_in_the_first_forward_pass_is_not_part_of_it():
@@ -290,52 +415,98 @@ def case_a_recompute_that_fails_leaves_the_generator_in_working_order():
     assert [draw(), other(draw), draw()] == stream(0, 3)
 
 
-def case_a_replay_that_cannot_be_right_raises():
-    def long_block(x):
-        for _ in range(30):
+def case_no_number_of_interruptions_is_too_many():
+    def block(x):
+        scale = torch.ones(())
+        for _ in range(9000):
             other(draw)
-            x = dropout(x, 0.01)
-        return x
-
-    def twice_from_one_seed(form):
-        def forward(_, x):
-            outputs = []
-            for block in (long_block, dropout):
-                torch.manual_seed(0)
-                outputs.append(form(block, x))
-            return sum(outputs)
-
-        return forward
-
-    def saving_outside_the_function(block, x):
-        state = torch.get_rng_state().clone()
-        x, hook = x.clone(), lambda gradient: (torch.set_rng_state(state), block(gradient))[1]
-        x.register_hook(hook)
-        return x + block(x.detach()) - x.detach()
+            scale += 1e-4 * torch.rand(())
+        return x * scale
 
     guard.install()
     other = stranger()
-    assert is_right(twice_from_one_seed(by_hand(keep=torch.clone)), None)
-    with raises(RuntimeError, "saved or seeded more than once"):
-        is_right(twice_from_one_seed(saving_outside_the_function), None)
-    replays.GAPS_AFTER_A_SAVE = 20
-    with raises(RuntimeError, "memory limit"):
-        is_right(FORMS[1], long_block)
-    assert is_right(FORMS[1], dropout, lambda: long_block(torch.ones(1)))  # the limit comes after this block
-    replays.GAPS_AFTER_A_SAVE, replays.REMEMBERED = 4096, 5
-    replays._gaps.clear()
-    with raises(RuntimeError, "memory limit"):
-        is_right(FORMS[1], long_block)
+    assert is_right(FORMS[0], block)
 
 
-def case_a_state_that_is_kept_for_resuming_stops_costing_memory():
+def case_memory_needs_no_collector_and_does_not_grow_with_draws():
+    def steps(count):
+        for number in range(count):
+            x = torch.ones(64, requires_grad=True)
+            y = FORMS[number % 4](lambda x: FORMS[2](dropout, dropout(x)), x)
+            other(draw)
+            if number % 3:
+                y.sum().backward()
+
+    def many_draws(x):
+        for _ in range(20_000):
+            torch.rand(1)
+        return dropout(x)
+
     guard.install()
-    other, replays.GAPS_AFTER_A_SAVE = stranger(), 50
-    kept = torch.get_rng_state()
-    first = [(other(draw), draw()) for _ in range(200)]
-    assert len(replays._gaps) == 50
-    torch.set_rng_state(kept)
-    assert (other(draw), draw()) == first[0]
+    other = stranger()
+    steps(24)
+    gc.disable()
+    tracemalloc.start()
+    steps(240)
+    assert is_right(FORMS[0], many_draws) and is_right(FORMS[1], many_draws)
+    left, peak = tracemalloc.get_traced_memory()
+    assert left < 300_000 and peak < 600_000, (left, peak)  # one state takes 5,056 bytes
+
+
+def case_a_saved_state_is_still_a_plain_tensor():
+    guard.install()
+    stranger()
+    state = FORMS[0](dropout, torch.ones(4, requires_grad=True)).grad_fn.fwd_cpu_state
+    torch.save(state, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert torch.equal(loaded, state) and torch.equal(copy.deepcopy(state), pickle.loads(pickle.dumps(state)))
+
+
+def case_compiled_autograd_may_trace_a_backward_that_restores():
+    def observe():
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        graphs = []
+        compiler = torch.compile(backend=lambda graph, _: graphs.append(graph.code) or graph.forward)
+        x = torch.ones(8, requires_grad=True)
+        y = FORMS[3](lambda x: x * torch.rand(8), x) + FORMS[1](lambda x: x * torch.rand(8), x)
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            y.sum().backward()
+        return torch.allclose(x.grad, y), graphs, draw()
+
+    stranger()
+    expected = observe()
+    guard.install()
+    assert observe() == expected and expected[0]
+
+
+def case_a_signal_handler_may_wait_for_a_thread_that_draws():
+    """The signal comes in the middle of a block's draw, while other threads are being kept waiting."""
+
+    def interrupt(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "before_draw":
+            sys.setprofile(None)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def block(x):
+        sys.setprofile(interrupt)
+        return dropout(x)
+
+    guard.install()
+    other, handled = stranger(), []
+    signal.signal(signal.SIGTERM, lambda *_: handled.append([other(unevenly) for _ in range(100)]))
+    assert is_right(FORMS[1], block) and len(handled) == 2 and guard.waits_given_up() == 0
+
+
+def case_no_thread_waits_for_a_whole_recompute():
+    def block(x):
+        x = dropout(x)
+        run_thread(draw)  # this would time out if a lock were held from one draw to the next
+        return dropout(x)
+
+    guard.install()
+    guard.patches.shared_generator._block_draws.seconds = 10 * WAIT
+    assert all(is_right(form, block) for form in FORMS)
 
 
 def case_a_seed_in_a_backward_hook_is_just_a_seed():
@@ -348,61 +519,29 @@ def case_a_seed_in_a_backward_hook_is_just_a_seed():
     assert [*noise, other(draw), draw()] == stream(42, 3)
 
 
-def case_seeded_workers_keep_their_streams_in_any_pool_and_through_their_helpers():
-    def work(seed):
-        torch.manual_seed(seed)
-        in_step.wait()
-        drawn = [draw(), run_thread(draw), pool.submit(draw).result(WAIT)]
-        with one_at_a_time:
-            drawn.append(engine(draw))
-        in_step.wait()
-        return [*drawn, draw()], torch.initial_seed()
+def case_seeds_keep_torchs_meaning_and_one_line_says_so():
+    def tokens(seed):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            for _ in range(4):
+                yield draw()
 
-    def leave_a_streamer(seed):
-        torch.manual_seed(seed)
-        return pool.submit(lambda: (all_have_returned.wait(WAIT), draw())[1])
+    def observe():
+        torch.manual_seed(0)
+        answer = tokens(42)  # a server resumes it on any of its threads
+        drawn = [hand(functools.partial(next, answer, None)) for hand in hands]
+        hands[0](lambda: torch.manual_seed(1)), hands[1](lambda: torch.manual_seed(2))
+        return [*drawn, hands[0](draw), draw()]
 
+    hands, said = helpers(), []
+    logging.getLogger("fxlab.guard").addFilter(said.append)
+    expected = observe()
     guard.install()
-    in_step, one_at_a_time = threading.Barrier(3, timeout=WAIT), threading.Lock()
-    pool, engine, all_have_returned = ThreadPoolExecutor(3), serving(queue.Queue()), threading.Event()
-    expected = [(stream(seed, 5), seed) for seed in range(3)]
-    assert list(ThreadPoolExecutor(3).map(work, range(3))) == expected
-    assert ThreadPool(3).map(work, range(3), chunksize=1) == expected
-    streamers = list(ThreadPoolExecutor(1).map(leave_a_streamer, range(3)))
-    all_have_returned.set()
-    assert [streamer.result(WAIT) for streamer in streamers] == [stream(seed, 1)[0] for seed in range(3)]
-
-
-def case_a_chain_of_seeded_tasks_keeps_none_of_the_earlier_ones():
-    def task(number):
-        torch.manual_seed(number)
-        claims.add(guard.streams.my_claim())
-        may_go.wait(WAIT)
-        pool.submit(task, number - 1) if number else done.set()
-
-    guard.install()
-    pool, claims, may_go, done = (
-        ThreadPoolExecutor(1),
-        weakref.WeakSet(),
-        threading.Event(),
-        threading.Event(),
-    )
-    pool.submit(task, 100)
-    may_go.set()
-    assert done.wait(WAIT)
-    gc.collect()
-    assert len(claims) < 5
-
-
-def case_an_abandoned_queue_is_freed_at_once():
-    guard.install()
-    run_thread(lambda: torch.manual_seed(0))
-    gc.disable()
-    batches, batch = queue.Queue(), torch.ones(1)
-    batches.put(batch)
-    freed = weakref.ref(batch)
-    del batches, batch
-    assert freed() is None
+    warnings.simplefilter("error")
+    torch.manual_seed(0), torch.manual_seed(1)
+    assert said == []
+    assert observe() == observe() == expected == [*stream(42, 4), None, *stream(2, 2)]
+    assert ["own_rng=True" in record.getMessage() for record in said] == [True]
 
 
 def case_skipping_the_patch_brings_back_torchs_behaviour():

@@ -207,3 +207,26 @@ def case_a_compiles_own_changes_cause_no_second_trace():
         fast, graphs = compiled_beside(torch.optim.Adam(model.parameters()).step)
         fast()
         assert len(graphs) == 1
+
+
+def case_a_backend_that_changes_the_model_runs_once():
+    def backend(graph, inputs):
+        runs.append(model.eval())
+        model[1].p = 0.25
+        return graph
+
+    guard.install()
+    model, runs = nn.Sequential(nn.Linear(4, 4), nn.Dropout()), []
+    with busy_company():
+        torch.compile(lambda x: model(x), backend=backend)(X)
+    assert len(runs) == 1
+
+
+def case_inductors_freezing_may_erase_the_weights_beside_a_thread():
+    guard.install()
+    model = nn.Sequential(nn.Linear(4, 4)).eval()
+    options = {"freezing": True, "freezing_discard_parameters": True}
+    with torch.no_grad(), busy_company():
+        expected, fast = model(X), torch.compile(model, options=options)
+        assert torch.allclose(fast(X), expected) and torch.allclose(fast(X), expected)
+    assert type(model[0].weight) is not nn.Parameter

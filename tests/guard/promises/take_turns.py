@@ -52,10 +52,10 @@ def case_export_runs_beside_compiled_calls():
 
 
 def case_a_trace_that_waits_for_a_compile_does_not_deadlock():
-    from fxlab.guard import turn_lock
+    from fxlab.guard.services import turns
 
     guard.install()
-    turn_lock.STALL_SECONDS, results = 0.3, []
+    turns.STALL_SECONDS, results = 0.3, []
 
     def joins(x):
         (thread := threading.Thread(target=lambda: results.append(a_compile()))).start()
@@ -95,9 +95,9 @@ def case_backward_on_another_thread_recomputes_beside_a_compile():
 
 
 def impatient():
-    from fxlab.guard import turn_lock
+    from fxlab.guard.services import turns
 
-    turn_lock.STALL_SECONDS = 0.3
+    turns.STALL_SECONDS = 0.3
     guard.install()
 
 
@@ -132,7 +132,7 @@ def case_every_added_wait_ends_with_a_warning():
 
 def case_a_trace_that_adds_nodes_and_a_build_both_keep_their_turn():
     """The lock reads a clock that this test moves, and tells the test each time that the waiter reads it."""
-    from fxlab.guard import turn_lock
+    from fxlab.guard.services import turns
 
     waiting, clock, readings = [], SimpleNamespace(now=1.0), queue.SimpleQueue()
 
@@ -144,14 +144,14 @@ def case_a_trace_that_adds_nodes_and_a_build_both_keep_their_turn():
     def outlast_the_limit(step):
         waiting.append(ThreadPoolExecutor(1).submit(fx.symbolic_trace, nn.ReLU()))
         for _ in range(4):
-            clock.now += 0.6 * turn_lock.STALL_SECONDS
+            clock.now += 0.6 * turns.STALL_SECONDS
             for _ in range(4):  # enough for the waiter to have judged this moment
                 while readings.get(timeout=WAIT) != clock.now:
                     pass
             step()
         assert not waiting[-1].done()
 
-    turn_lock.time = SimpleNamespace(monotonic=monotonic)
+    turns.time = SimpleNamespace(monotonic=monotonic)
     guard.install()
     fx.symbolic_trace(lambda x: outlast_the_limit(x.sin))
     waiting[0].result(WAIT)
@@ -179,7 +179,7 @@ def case_a_thread_that_keeps_tracing_starves_nobody():
 
 
 def case_eager_control_flow_waits_for_nobody():
-    from fxlab.guard import turn_lock
+    from fxlab.guard.services import turns
 
     def sine(x):
         return x.sin()
@@ -192,7 +192,7 @@ def case_eager_control_flow_waits_for_nobody():
         torch.cond(x.sum() > 0, sine, cosine, (x,)).sum().backward()
         return x.grad.tolist()
 
-    turn_lock.STALL_SECONDS = 10 * WAIT
+    turns.STALL_SECONDS = 10 * WAIT
     guard.install()
     expected, _ = step(), step()
     model, x = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), torch.ones(2)

@@ -6,6 +6,7 @@ import torch._inductor.compile_fx
 from torch import fx
 
 from fxlab import guard
+from fxlab.guard.editing import hooks
 
 from .helpers import compiled, in_thread, parked
 
@@ -36,7 +37,7 @@ def case_the_flags_may_be_written_by_other_libraries():
 
 def case_no_other_thread_sees_the_flag_part_way_through_a_write():
     guard.install()
-    if (flag := getattr(fx._symbolic_trace, "_guard__is_fx_tracing_flag", None)) is None:
+    if (flag := getattr(hooks, "_is_fx_tracing_flag", None)) is None:
         return  # this torch keeps the flag for each thread
     seen = []
 

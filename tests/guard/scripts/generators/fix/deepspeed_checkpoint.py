@@ -45,4 +45,4 @@ threading.Thread(target=prefetch).start()
 x = torch.ones(200, requires_grad=True)
 y = Checkpoint.apply(x)
 y.sum().backward()
-assert torch.allclose(x.grad, y) and len({*seen, draw()}) == 3
+assert torch.allclose(x.grad, y) and len(seen) == 2

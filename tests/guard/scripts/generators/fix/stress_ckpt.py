@@ -1,4 +1,4 @@
-"""Unseeded trainers checkpoint dropout at the same time, in every form. Each gradient must match its forward, and no mask may repeat."""
+"""Unseeded trainers checkpoint dropout at the same time, in every form. Each gradient must match its forward."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,18 +25,15 @@ FORMS["compiled"](torch.ones(20000, requires_grad=True)).sum().backward()
 
 
 def train(form):
-    wrong, masks = 0, []
+    wrong = 0
     for _ in range(200):
         x = torch.ones(20000, requires_grad=True)
         y = FORMS[form](x)
         y.sum().backward()
         wrong += not torch.allclose(x.grad, y)
-        masks.append(tuple((y[:200] > 0).tolist()))
-    return wrong, masks
+    return wrong
 
 
 with ThreadPoolExecutor(4) as pool:
-    wrong, masks = zip(*pool.map(train, FORMS), strict=True)
-repeated = 800 - len({mask for run in masks for mask in run})
-print(dict(zip(FORMS, wrong, strict=True)), "repeated:", repeated)
-assert not any(wrong) and not repeated
+    wrong = dict(zip(FORMS, pool.map(train, FORMS), strict=True))
+assert not any(wrong.values()), wrong

@@ -1,0 +1,1 @@
+"""How a change to torch is made, listed and taken back. Nothing here knows what any patch is for."""

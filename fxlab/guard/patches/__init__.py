@@ -1,0 +1,1 @@
+"""One file for each name in status(). Each has an apply(edits), and none imports another."""

@@ -1,0 +1,61 @@
+"""A checkpoint's recompute runs the graph that its forward pass ran, and its hooks stay on its thread.
+
+Torch: dynamo tries first the graph that any thread compiled or used last. A non-reentrant checkpoint pairs
+    the tensors that its two passes save by their position alone.
+Fails: another thread's new shape brings a more general graph, which then serves this thread's recompute.
+    That raises CheckpointError, or gives a wrong gradient if the shapes agree. On 2.11, a checkpoint that
+    has failed also leaves its hooks to the garbage collector, which takes them off some other thread.
+Change: once a thread compiles or checkpoints while another's checkpoint awaits its backward pass, dynamo
+    keeps its graphs in a fixed order, with new ones last. A checkpoint that fails ends at once.
+Assumes: until then, another thread's call outside a checkpoint does not reorder two graphs that both fit.
+"""
+
+import threading
+import weakref
+from typing import Any
+
+from torch._C._dynamo import eval_frame
+from torch.utils import checkpoint
+
+from ..editing.edits import Edits
+from ..editing.templates import BODY
+from ..services import compiles, threads
+
+ENDING = "try: ...\nexcept BaseException:\n gen.close()\n raise"
+
+# By thread, its checkpoints. Each is freed by its backward pass, or together with its output.
+_awaiting: dict[int, set[weakref.ref[Any]]] = {}
+_is_fixed = threading.Event()
+_reorder = eval_frame._set_lru_cache  # type: ignore[attr-defined]
+
+
+def apply(edits: Edits) -> None:
+    edits.needs(compiles.apply)
+    # Afterwards, since a checkpoint may begin during the compile, and the graph enters the cache only then.
+    edits.listen(compiles.on_result, lambda result, frame: fix_the_order())
+    edits.rewrite(
+        checkpoint, "_CheckpointFrame.__init__", {BODY: "_guard.checkpoints.fix_the_order(self)\n..."}
+    )
+    if "gen" in checkpoint.checkpoint.__wrapped__.__code__.co_varnames:
+        edits.rewrite(checkpoint, "checkpoint", {"ret = function(*args, **kwargs)": ENDING})
+    edits.described.append("turns off the reordering of dynamo's cache, once threads' checkpoints overlap")
+    edits.on_undo(_free_the_order)
+
+
+def fix_the_order(new_checkpoint: object = None) -> None:
+    # Autograd's device thread recomputes for the others.
+    if _is_fixed.is_set() or threads.is_torchs(threading.current_thread()):
+        return
+    me = threading.get_ident()
+    if new_checkpoint is not None:
+        mine = _awaiting.setdefault(me, set())
+        mine.add(weakref.ref(new_checkpoint, mine.discard))  # a WeakSet's own callback would swallow Ctrl-C
+    if any(theirs for thread, theirs in _awaiting.copy().items() if thread != me):
+        _is_fixed.set()
+        _reorder(False)
+
+
+def _free_the_order() -> None:
+    if _is_fixed.is_set():
+        _is_fixed.clear()
+        _reorder(True)

@@ -1,0 +1,171 @@
+"""An export's stand-ins for min, max, math.pow and the model's weights do not reach other threads.
+
+Torch: an export replaces those three functions for the whole process, and puts fake tensors into the user's
+    own model. At its end it writes back the model's lists and dicts, and every switch of cuDNN and oneDNN.
+Fails: another thread's min(best, nan) gives NaN. A request to the model, or its state_dict(), gets a
+    FakeTensor. A change to one of those lists, or to cudnn.deterministic, is undone.
+Change: the three functions act as Python's own on other threads. A thread that uses the model waits for the
+    export, and raises if it cannot. Only the switches that the export turned are written back.
+Assumes: other threads reach the model's weights through the methods in USES, and its lists and dicts by
+    reading an attribute during the export: not through its __dict__, or a reference that they took earlier.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._dynamo import convert_frame
+from torch._export import non_strict_utils
+from torch.export import _trace
+from torch.nn.modules import module as nn_module
+
+from ..editing.edits import Edits
+from ..editing.templates import BODY, inside
+from ..services import threads
+from ..services.scopes import Scope, new_list
+from ..services.turns import Turn
+
+USES = (
+    "_wrapped_call_impl",
+    "__setattr__",
+    "__getstate__",
+    "_named_members",
+    "_apply",
+    "_save_to_state_dict",
+    "_load_from_state_dict",
+)
+# Python switches threads only at a call, and none lies between the end of this loop and a read of a weight.
+# Dynamo traces these methods, and must not come to depend on whether an export is under way.
+WAITING = """\
+while not _guard.in_dynamo() and _guard.export_isolation.exports and _guard.export_isolation.waited({}): pass
+..."""
+SWITCHES = ("mkldnn", "nnpack", "cudnn")
+
+exports = new_list()
+
+
+def apply(edits: Edits) -> None:
+    edits.rewrite(
+        _trace, "_strict_export", {BODY: inside("export_isolation.Export(mod, False)", "_export_scope")}
+    )
+    edits.rewrite(
+        _trace, "_non_strict_export", {BODY: inside("export_isolation.Export(mod, True)", "_export_scope")}
+    )
+    compiling = {BODY: inside("export_isolation.WithoutProperties()", "_plain_classes")}
+    edits.rewrite(convert_frame, "ConvertFrameAssert.__call__", compiling)
+
+    elsewhere = "not _guard.in_dynamo() and not _guard.export_isolation.Export.mine()"
+    pythons_own = {BODY: f"if {elsewhere}: return real_callable(*args, **kwargs)\n..."}
+    edits.rewrite(non_strict_utils, "_tensor_min_max", pythons_own)
+    power = f"math.pow = lambda x, y: original_pow(x, y) if {elsewhere} else x ** y"
+    edits.rewrite(non_strict_utils, "_override_builtin_ops", {"math.pow = lambda x, y: x ** y": power})
+    switching = (
+        "if _guard.threads.has_others():\n with _guard.export_isolation.backends_off(): yield\nelse: ..."
+    )
+    edits.rewrite(_trace, "_ignore_backend_decomps", {BODY: switching})
+
+    for name in USES:
+        edits.rewrite(nn_module, f"Module.{name}", {BODY: WAITING.format("self")})
+    edits.rewrite(nn_module, "Module.__getattr__", {BODY: WAITING.format("self, name")})
+
+
+class Export(Scope):
+    """An export of a `model`.
+
+    If it `copies_containers`, it ends by giving the model copies of its lists and dicts as it found them,
+    which would undo another thread's change. Python finds a plain attribute without calling any method, so
+    meanwhile the model's classes get a property for each, which makes a reader wait.
+    """
+
+    under_way = exports
+
+    def __init__(self, model: Any, copies_containers: bool) -> None:
+        # The model may well have an attribute of its own that is called `modules`.
+        modules = [module for _, module in torch.nn.Module.named_modules(model)]
+        self.module_ids = set(map(id, modules))
+        self.containers: set[tuple[type, str]] = set()
+        if copies_containers and threads.has_others():
+            torchs_own = vars(torch.nn.Module())
+            for module in modules:
+                for name, value in vars(module).copy().items():
+                    if (
+                        isinstance(value, (list, dict))
+                        and name not in torchs_own
+                        and not hasattr(type(module), name)
+                    ):
+                        self.containers.add((type(module), name))
+
+    def begin(self) -> None:
+        super().begin()
+        self.add_properties()
+
+    def end(self) -> None:
+        self.remove_properties()
+        super().end()
+
+    def add_properties(self) -> None:
+        for cls, name in self.containers:
+            setattr(cls, name, _waiting_property(name))
+
+    def remove_properties(self) -> None:
+        for cls, name in self.containers:
+            if name in vars(cls):
+                delattr(cls, name)
+
+
+class WithoutProperties:
+    """An export compiles the branches of a cond, and dynamo cannot trace the properties."""
+
+    def begin(self) -> None:
+        if export := Export.mine():
+            export.remove_properties()
+
+    def end(self) -> None:
+        if export := Export.mine():
+            export.add_properties()
+
+
+def _waiting_property(name: str) -> property:
+    def read(module: Any) -> Any:
+        if _is_lent(module):
+            Turn().run(int)  # a list holds no fake weights, so its reader goes on if this wait gives up
+        if name not in vars(module):
+            raise AttributeError(name)
+        return vars(module)[name]
+
+    def write(module: Any, value: Any) -> None:
+        vars(module)[name] = value
+
+    def delete(module: Any) -> None:
+        del vars(module)[name]
+
+    return property(read, write, delete)
+
+
+def _is_lent(module: Any) -> bool:
+    return any(id(module) in export.module_ids for export in Export.of_other_threads())
+
+
+def waited(module: Any, attribute: str | None = None) -> bool:
+    """Wait if another thread is exporting the `module`, unless the `attribute` is only a submodule."""
+    if not _is_lent(module) or attribute in vars(module).get("_modules", ()):
+        return False
+    if Turn().run(_is_lent, module):
+        raise RuntimeError(
+            f"fxlab.guard: another thread is exporting this {type(module).__name__}, whose weights are "
+            "fake tensors meanwhile, and this thread cannot wait for it. Export a copy of the model."
+        )
+    return True
+
+
+@contextlib.contextmanager
+def backends_off() -> Iterator[None]:
+    before = {name: getattr(torch._C, f"_get_{name}_enabled")() for name in SWITCHES}
+    for name in SWITCHES:
+        getattr(torch._C, f"_set_{name}_enabled")(False)
+    try:
+        yield
+    finally:
+        for name, enabled in before.items():
+            getattr(torch._C, f"_set_{name}_enabled")(enabled)

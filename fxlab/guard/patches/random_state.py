@@ -1,0 +1,216 @@
+"""A compile no longer rewinds the random generators past another thread's draws.
+
+Torch: a compile saves each generator's state and writes it back at the end, to hide its own draws.
+Fails: another thread draws in between, and after the compile draws the same numbers again.
+Change: once other threads exist, a compile draws from a private copy of torch's CPU generator, and never
+    writes the shared one. In the short steps that DRAWERS lists, it draws from a copy of Python's too. With
+    no other thread, a compile does as plain torch does, and so it always does with a GPU's generator.
+Assumes: beside other threads, a compile draws from Python's generator only in those steps.
+"""
+
+import functools
+import random
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from torch._dynamo import convert_frame, utils
+from torch._dynamo.variables import misc, user_defined
+from torch._functorch import aot_autograd
+from torch.fx import GraphModule
+
+from ..editing.edits import Edits
+from ..editing.templates import BODY, inside
+from ..services import compiles, draws, threads
+from ..services.scopes import Scope, new_list
+
+# Where a compile runs the user's code, and for a graph's node, what tells whether it does.
+DRAWERS = (
+    ("torch._dynamo.variables.nn_module", "initialize_lazy_module", ""),
+    ("torch._dynamo.variables.functions", "invoke_and_store_as_constant", ""),
+    ("torch._dynamo.symbolic_convert", "InstructionTranslatorBase.IMPORT_NAME", ""),
+    ("torch._dynamo.utils", "run_node", "node, args"),
+    (
+        "torch.fx.experimental.symbolic_shapes",
+        "PropagateUnbackedSymInts.run_node",
+        "n, self.fetch_args_kwargs_from_env(n)[0]",
+    ),
+    ("torch.autograd.function", "BackwardCFunction.apply", ""),
+)
+PYTHONS: Any = vars(random)["_inst"]  # the generator behind the `random` module's functions
+# The rest of those functions get their numbers from the first two, by way of that object.
+SOURCES = ("random", "getrandbits")
+FUNCTIONS = (*SOURCES, "seed", "getstate", "setstate", "gauss")
+
+
+def apply(edits: Edits) -> None:
+    edits.needs(compiles.apply)
+    edits.needs(draws.apply)
+    preserving = convert_frame, "preserve_global_state.<locals>._fn"
+    on_a_copy = {BODY: inside("random_state.TorchCopy()", "_torch_copy")}
+    edits.rewrite(*preserving, on_a_copy)
+    edits.rewrite(utils, "preserve_rng_state", on_a_copy)
+
+    if "setstate" in convert_frame.preserve_global_state(int).__code__.co_names:
+        restoring = {"random.setstate(": "None if _python_copy.generator else ..."}
+        edits.rewrite(*preserving, {**restoring, BODY: inside("random_state.PythonCopy()", "_python_copy")})
+    else:
+        _intercept_cpp_restore(edits)
+    for module, function, node in DRAWERS:
+        edits.rewrite(module, function, {BODY: inside(f"random_state.Redirecting({node})", "_redirecting")})
+    # Dynamo itself calls one of `random`'s functions for an example value, and reads its state.
+    edits.rewrite(
+        user_defined, "call_random_fn", {"fn(": "_guard.random_state.on_the_copy(fn)(*args, **kwargs)"}
+    )
+    edits.rewrite(misc, "RandomVariable.__init__", {"rand.getstate": "_guard.random_state.on_the_copy(...)"})
+
+    muted = "patch('torch.cuda.set_rng_state', {})"
+    muting = {
+        muted.format("lambda *args: None"): muted.format(
+            "_guard.random_state.muted(torch.cuda.set_rng_state)"
+        )
+    }
+    edits.rewrite(aot_autograd, "create_aot_state", muting)
+
+
+def muted(setter: Callable[..., None]) -> Callable[..., None]:
+    """AOTAutograd turns this `setter` off for a while. Other threads need it, to replay dropout."""
+    me = threading.get_ident()
+    return lambda *args, **kwargs: None if threading.get_ident() == me else setter(*args, **kwargs)
+
+
+class TorchCopy(compiles.Compile):
+    """In this scope the thread draws from a copy of its CPU generator, once the kernels are registered."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.outer = draws.mine.copy
+
+    def begin(self) -> None:
+        super().begin()
+        if self.outer is None:
+            draws.mine.copy = draws.current().clone_state()
+            if self.is_beside_threads:
+                draws.register_kernels()
+
+    def end(self) -> None:
+        draws.mine.copy = self.outer
+        super().end()
+
+    def meet_a_thread(self) -> None:
+        """The compile has had the shared generator to itself so far. Undo its draws, and leave it."""
+        if self.is_mine() and not draws.libraries:
+            draws.SHARED.set_state(draws.mine.copy.get_state())
+            draws.register_kernels()
+
+
+class PythonCopy(compiles.Compile):
+    """A scope that torch would end by restoring Python's generator. Beside threads it has a copy instead."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        outer = PythonCopy.mine()
+        self.generator: random.Random | None = outer.generator if outer else None
+        if self.is_beside_threads and not outer:
+            self.generator = random.Random()
+            self.generator.setstate(PYTHONS.getstate())
+
+
+def _python_copy() -> random.Random | None:
+    scope = PythonCopy.mine()
+    return scope.generator if scope else None
+
+
+def on_the_copy(method: Any) -> Any:
+    copy = _python_copy() if getattr(method, "__self__", None) is PYTHONS else None
+    return getattr(copy, method.__name__) if copy else method
+
+
+class Redirecting(Scope):
+    """In this step of a compile, the thread's calls of the `random` module's functions go to its copy.
+
+    Putting another state in the shared generator would not do: what others drew from it would come again.
+    """
+
+    under_way = new_list()
+
+    def __init__(self, node: Any = None, arguments: Any = ()) -> None:
+        self.copy = _python_copy() if node is None or _runs_users_code(node, arguments) else None
+
+    def begin(self) -> None:
+        if self.copy:
+            with _changing:
+                super().begin()
+                random.__class__ = _RandomModule
+                vars(PYTHONS).update({name: functools.partial(_call, name) for name in SOURCES})
+
+    def end(self) -> None:
+        if self.copy:
+            with _changing:
+                super().end()
+                if not self.under_way:
+                    random.__class__ = ModuleType
+                    for name in SOURCES:
+                        vars(PYTHONS).pop(name, None)
+
+
+_changing = threading.RLock()
+
+
+class _RandomModule(ModuleType):
+    """The class of the `random` module meanwhile. Other threads and dynamo's guards see no change."""
+
+    def __getattribute__(self, name: str) -> Any:
+        found = super().__getattribute__(name)
+        if name in FUNCTIONS and getattr(found, "__self__", None) is PYTHONS and Redirecting.mine():
+            return functools.partial(_call, name)  # not the copy's own method, which an import might keep
+        return found
+
+
+def _call(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    step = Redirecting.mine()
+    return getattr(random.Random, name)(step.copy if step else PYTHONS, *args, **kwargs)
+
+
+def _runs_users_code(node: Any, arguments: Any = ()) -> bool:
+    """Whether a graph's node does: itself, or in a body such as a branch of cond."""
+    package = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
+    bodies = [part for body in arguments if isinstance(body, GraphModule) for part in body.modules()]
+    inner = [inner for body in bodies if isinstance(body, GraphModule) for inner in body.graph.nodes]
+    return package not in ("torch", "_operator", "builtins", "math") or any(map(_runs_users_code, inner))
+
+
+class _Mine(threading.local):
+    def __init__(self) -> None:
+        self.last_saved: object = None  # what Python's getstate() returned
+        self.not_to_restore: dict[int, object] = {}  # by id
+
+
+_mine = _Mine()
+
+
+def _intercept_cpp_restore(edits: Edits) -> None:
+    """From 2.12 dynamo's C++ calls getstate() just before it calls into Python, and setstate() just after."""
+    state = "(self.VERSION, super().getstate(), self.gauss_next)"
+    edits.rewrite(
+        random, "Random.getstate", {f"return {state}": f"return _guard.random_state.saving({state})"}
+    )
+    dropping = {BODY: "if self is _inst and _guard.random_state.is_unwanted(state): return\n..."}
+    edits.rewrite(random, "Random.setstate", dropping)
+    edits.listen(compiles.on_frame, _drop_the_coming_restore)
+    edits.listen(compiles.around_compile, PythonCopy)
+
+
+def saving(state: object) -> object:
+    _mine.last_saved = state
+    return state
+
+
+def _drop_the_coming_restore(frame: object) -> None:
+    if _python_copy() or (threads.has_others() and not PythonCopy.mine()):
+        _mine.not_to_restore[id(_mine.last_saved)] = _mine.last_saved
+
+
+def is_unwanted(state: object) -> bool:
+    return _mine.not_to_restore.pop(id(state), None) is not None
