@@ -37,7 +37,7 @@ def is_fx_symbolic_tracing():
 def install():
     """Patch torch 2.11 to 2.13. Do nothing if the flag is already per thread. Raise if torch does not fit."""
     reads = fx.is_fx_symbolic_tracing.__code__.co_names if hasattr(fx, "is_fx_symbolic_tracing") else ()
-    if hasattr(fx, "_is_fx_tracing_tls") or "_guard__is_fx_tracing_flag" in reads:
+    if hasattr(fx, "_is_fx_tracing_tls") or "_fxlab_guard" in reads:
         return  # torch 2.14 or later, an earlier call, or fxlab.guard has done it
     is_plain_module = type(fx) is types.ModuleType
     if reads != ("_is_fx_tracing_flag", "torch", "compiler", "is_compiling") or not is_plain_module:

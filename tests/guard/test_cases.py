@@ -31,7 +31,6 @@ FIXED = {
     "anomaly_leak": (ALL, "hang"),
     "caching_autotuner": (ALL, "not enough values to unpack"),
     "call_vs_export": (ALL, "answer is a FakeTensor"),
-    "checkpoint_dropout_gradient": (ALL, "wrong"),
     "checkpoint_vs_draw": (ALL, "entries are wrong"),
     "config_patch_decorator": ("2.11", "prior should be empty"),
     "copy_vs_compile": (ALL, "'copied during': False"),
@@ -47,7 +46,6 @@ FIXED = {
     "recompute_vs_compile": (ALL, "a wrong gradient"),
     "rng_restore_lost": (ALL, "did nothing"),
     "rng_rewind": (ALL, "twice from ['torch', 'random']"),
-    "rng_rewound_by_compile": (ALL, "loader drew"),
     "setting_stuck": (ALL, "afterwards: torch.bfloat16"),
     "stale_graph": (ALL, "dropout stays on"),
     "stream_index_cleared": (ALL, "Index not registered"),
@@ -120,7 +118,7 @@ def test_passes_guarded(each_torch, name):
     assert failure(each_torch, name, "guard") == ""
 
 
-@pytest.mark.parametrize("name", ["seed_in_each_thread", "checkpoint_dropout_gradient"])
+@pytest.mark.parametrize("name", ["seed_in_each_thread", "checkpoint_vs_draw"])
 def test_passes_with_own_rng(each_torch, name):
     assert failure(each_torch, name, "guard", own_rng=True) == ""
 

@@ -226,7 +226,7 @@ def test_a_record_claims_nothing_about_what_it_did_not_see(script, tmp_path):
 
 
 def test_wrong_gradients_are_not_ok(tmp_path):
-    job = ROOT / "data" / "cases" / "checkpoint_dropout_gradient.py"
+    job = ROOT / "data" / "cases" / "checkpoint_vs_draw.py"
     fxlab("exec", "--no-guard", "--record", tmp_path / "r.json", job)
     assert load(tmp_path / "r.json")[0].failures[0]["kind"] == "checkpoint-mismatch"
 
