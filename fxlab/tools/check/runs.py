@@ -26,7 +26,6 @@ from ...processes.runner import Runner, runner_for
 from ...results import Result, Results, load
 from ...results.outcomes import summary
 from ...results.privacy import without_escape_codes
-from ..exec.commands import command_line
 from ..triage import triage
 from ..watch.accepting import ACCEPT_VARIABLE
 from ..watch.call_sites import users_line
@@ -76,9 +75,6 @@ def check(
             )
     runner, job = runner_for(python=python), ["-m"] * is_module + words
     search = os.pathsep.join([os.path.dirname(runner.python)] * bool(python) + os.get_exec_path())
-    if not is_module:
-        in_folder = os.path.join(folder or "", words[0])
-        command_line([in_folder if os.path.exists(in_folder) else words[0]], runner.python, search)
     flags = {}
     if not guarded_only:
         flags["as-is"] = ["--no-guard"]

@@ -12,13 +12,11 @@ from ...errors import FxlabError, file_errors
 SHELL_SUFFIXES = (".sh", ".bash")
 
 
-def command_line(
-    words: list[str], python: str = sys.executable, search: str | None = None
-) -> list[str] | None:
+def command_line(words: list[str]) -> list[str] | None:
     """What to execute for these words, or None if the first is a Python script."""
     program, arguments = words[0], words[1:]
     # Like an activated environment, but PATH comes first, as it does in the user's shell.
-    installed = shutil.which(program, path=search) or shutil.which(program, path=os.path.dirname(python))
+    installed = shutil.which(program) or shutil.which(program, path=os.path.dirname(sys.executable))
     if os.path.isfile(program):
         return _for_a_file(os.path.abspath(program), arguments)
     if installed and not os.path.exists(os.path.join(program, "__main__.py")):

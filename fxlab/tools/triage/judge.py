@@ -240,66 +240,60 @@ class Judge:
 
     def _rule(self, tangle: _Tangle, chain: Chain, each: Traceback) -> _Ruling | None:
         if not each.exception:
-            if not each.has_header and tangle.chains[0][0].has_header:
-                return None  # these frames are quoted in the message before them
-            if wrappers := tuple(frame for frame in each.frames if frame.function == "compile_wrapper"):
-                return _cannot_tell(_ONLY_THE_WRAPPER, frames=wrappers[-1:])
-            if each.has_header or any(map(_may_raise, each.frames[-1:])):
-                return _cannot_tell("The traceback is cut off before its exception.")
-            return None
-        signature = tangle.signatures[each]
+            is_quoted_in_a_message = not each.has_header and tangle.chains[0][0].has_header
+            return None if is_quoted_in_a_message else _rule_without_exception(each)
+        if (signature := tangle.signatures[each]) is None:
+            return self._rule_unlisted(tangle, each, each.exception)
         if signature is known.VALUE_CHANGED:
             return _as_listed(signature)
         if signature is known.RECOMPILE_LIMIT:
             if self.release == 11:
-                return _as_listed(known.LIMIT_WITH_SHARED_CONFIG)
-            recompute = "/utils/checkpoint.py", "backward", "recompute_fn"
-            in_recompute = any(frame.is_in(*recompute) for frame in _stack(chain))
-            return _as_listed(known.LIMIT_IN_RECOMPUTE if in_recompute else signature)
-        if (
-            signature is known.BROKEN_CAPTURE
-            and sum(tangle.signatures.get(t) is signature for t in chain) > 1
-        ):
+                signature = known.LIMIT_WITH_SHARED_CONFIG
+            elif any(f.is_in("/utils/checkpoint.py", "backward", "recompute_fn") for f in _stack(chain)):
+                signature = known.LIMIT_IN_RECOMPUTE
+            return _as_listed(signature)
+        if signature is known.BROKEN_CAPTURE and sum(tangle.signatures[t] is signature for t in chain) > 1:
             reason = "This thread made a CUDA call that its own graph capture forbids."
             return _Ruling("not-a-race", reason, "Move that call out of the capture.")
-        if signature and (frame := tangle.take_raising_frame(each, signature)):
-            return self._rule_known(tangle, chain, each, _as_listed(signature, frame))
-        frames_seen = not tangle.lost_a_start if tangle.mixed else bool(each.frames)
-        if signature and not (signature.common and frames_seen):
-            reason = "The message is a known one, but the frame that raised it is not in the log."
-            return _cannot_tell(reason, hazards=signature.hazards)
-        if not signature and (wrapped := known.wrapped_in(each.exception.text)):
+        if frame := tangle.take_raising_frame(each, signature):
+            return self._rule_known(tangle, chain, signature, _as_listed(signature, frame))
+        frames_seen = not tangle.lost_a_start if tangle.mixed else each.frames
+        if signature.common and frames_seen:
+            return self._rule_unlisted(tangle, each, each.exception)
+        reason = "The message is a known one, but the frame that raised it is not in the log."
+        return _cannot_tell(reason, hazards=signature.hazards)
+
+    def _rule_unlisted(self, tangle: _Tangle, each: Traceback, error: Quote) -> _Ruling | None:
+        """The error is none of the known ones, unless the log has lost the part that would tell."""
+        is_listed = tangle.signatures[each] is not None
+        if not is_listed and (wrapped := known.wrapped_in(error.text)):
             reason = "This is part of a known message, wrapped or cut off, so the frames may be too."
             return _Ruling(
                 "inconclusive", reason, f"Take the log in Python's own layout. {known.WATCH}", wrapped.hazards
             )
         last_frames = tangle.unclaimed if tangle.mixed else each.frames[-1:]
-        message_cut = each.exception.line == self.cut_line and (
-            not each.frames or any(map(_may_raise, last_frames))
-        )
-        if (message_cut and (each.has_header or each.frames)) or any(
-            frame.quote.line == self.cut_line > each.exception.line for frame in each.frames
+        could_be_known = any(map(_may_raise, last_frames)) if each.frames else each.has_header
+        if (error.line == self.cut_line and could_be_known) or any(
+            frame.quote.line == self.cut_line > error.line for frame in each.frames
         ):
             return _cannot_tell("The log ends in the middle of the line that would tell.")
-        if tangle.mixed and not signature and TORN_TYPE.match(each.exception.text):
+        if tangle.mixed and not is_listed and TORN_TYPE.match(error.text):
             return _cannot_tell("Another thread's output may have torn the message off.")
         if each.lost_cause:
             return _cannot_tell("The exception that caused this one is not in the log.")
-        if not each.has_header and FATAL.match(each.exception.text):
+        if not each.has_header and FATAL.match(error.text):
             return _cannot_tell("The process died, and the log has no stack for that thread.")
-        if (
-            each.frames
-            and not tangle.mixed
-            and (hazards := known.sharing(each.frames[-1].path, each.frames[-1].function))
-        ):
-            reason = "The message is not a known one, but it was raised in code whose state threads share."
-            return _Ruling("inconclusive", reason, f"See whether it goes away. {known.GUARD}", hazards)
+        for frame in () if tangle.mixed else last_frames:
+            if hazards := known.sharing(frame.path, frame.function):
+                reason = (
+                    "The message is not a known one, but it was raised in code whose state threads share."
+                )
+                return _Ruling("inconclusive", reason, f"See whether it goes away. {known.GUARD}", hazards)
         return _UNKNOWN if each.has_header or each.frames else None
 
-    def _rule_known(self, tangle: _Tangle, chain: Chain, each: Traceback, listed: _Ruling) -> _Ruling:
+    def _rule_known(self, tangle: _Tangle, chain: Chain, signature: Signature, listed: _Ruling) -> _Ruling:
         """Some known failures are races only if this thread did not bring them on itself."""
-        signature = tangle.signatures[each]
-        if signature and signature.fixed_in > (self.release or 0):
+        if signature.fixed_in > (self.release or 0):
             listed = replace(
                 listed, advice=f"{listed.advice} Torch 2.{signature.fixed_in} and later fix this one."
             )
@@ -327,6 +321,14 @@ class Judge:
             return replace(listed, reason=reason, advice=known.LOST_PATCHER.advice, hazards=hazards)
         wrappers = [f for f in stack if f.function == "module_call_wrapper"]
         return replace(listed, frames=(*wrappers[:1], *listed.frames))
+
+
+def _rule_without_exception(each: Traceback) -> _Ruling | None:
+    if wrappers := tuple(frame for frame in each.frames if frame.function == "compile_wrapper"):
+        return _cannot_tell(_ONLY_THE_WRAPPER, frames=wrappers[-1:])
+    if each.has_header or any(map(_may_raise, each.frames[-1:])):
+        return _cannot_tell("The traceback is cut off before its exception.")
+    return None
 
 
 def _cannot_tell(reason: str, **more: Any) -> _Ruling:
