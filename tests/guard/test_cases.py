@@ -65,6 +65,7 @@ OPEN = {
     "annotate_round_a_pool": ("", "wrong"),
     "buffer_beside_export": (ALL, "OrderedDict mutated during iteration"),
     "compile_during_import": (ALL, "hang"),
+    "compile_inside_sdpa_kernel": (ALL, "keeps math attention"),
     "compiled_autograd_switched_off": (ALL, "the backward ran without compiled autograd"),
     "config_lost": ("2.13 2.16", "only 8 of 12 shapes"),
     "division_error_changes_thread": ("2.13 2.16", "divisions by zero returned"),

@@ -19,7 +19,11 @@ from fxlab.tools.check.runs import check, open_record
 EXAMPLES = ROOT / "data" / "examples"
 SCRIPTS = ROOT / "tests" / "tools" / "scripts"
 OPEN = sorted({entry["script"] for entry in ledger.entries() if entry["state"] == "open"})
-KNOWN = {"sdpa_kernel_left_behind": "setting-left", "compile_during_import": "hang"}
+KNOWN = {
+    "compile_inside_sdpa_kernel": "setting-compiled",
+    "sdpa_kernel_left_behind": "setting-left",
+    "compile_during_import": "hang",
+}
 
 
 def checked(path, **options):
@@ -169,10 +173,11 @@ def test_a_seed_clash_needs_no_compile_and_one_seed_is_none(script, where, found
 DRAWS_AS_THE_SEED_IS_SET = """
 import sys
 go, drawn, done = threading.Event(), threading.Event(), threading.Event()
+shared = torch.default_generator
 def other():
     go.wait(60), {draw}, drawn.set(), done.wait(60)
 def gate(frame, event, function):
-    if event == "c_return" and getattr(function, "__self__", None) is torch.default_generator:
+    if event == "c_return" and function.__name__ == "manual_seed" and function.__self__ is shared:
         sys.setprofile(None), go.set(), drawn.wait(60)
 def seed():
     torch.randn(1), sys.setprofile(gate), torch.manual_seed(-1), done.set()

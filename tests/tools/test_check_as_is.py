@@ -181,31 +181,27 @@ def test_following_the_advice_passes_the_gate_and_says_that_the_clash_is_gone(sc
     assert "other libraries" in after.detail and "new input" not in str(after.advice)
 
 
-@pytest.mark.parametrize("how", ["torch.manual_seed(0)", "torch.set_rng_state(torch.get_rng_state())"])
-def test_a_clash_stays_under_the_default_guard_and_own_rng_clears_it(script, how):
-    job = [str(script(re.sub("fast = .*", "", HEAD) + f"beside(lambda: torch.rand(1), lambda: {how})"))]
+def test_a_clash_stays_under_the_default_guard_and_own_rng_clears_it(script):
+    writes = "torch.manual_seed(0), torch.set_rng_state(torch.get_rng_state())"
+    job = [str(script(re.sub("fast = .*", "", HEAD) + f"beside(lambda: torch.rand(1), lambda: ({writes}))"))]
     (default,), (own,) = (check(job, guarded_only=True, own_rng=own_rng) for own_rng in (False, True))
     assert (default.verdict, own.verdict) == ("still-at-risk", "nothing-found")
+    assert found_in(default) == {("seed-clash", "cpu"), ("draws-rewound", "cpu")}
     assert "install(own_rng=True)" in default.advice[0]
 
 
-# CPU generators stand in for two GPUs. The other thread draws from the second, or from the replayed one.
+# CPU generators stand in for two GPUs, and the other thread draws from the second.
 ON_STAND_IN_GPUS = """
-import types
-class Gpu(torch.Generator):
-    graphsafe_get_state = graphsafe_set_state = lambda *_: None
-gpus = torch.cuda.default_generators = Gpu(), Gpu()
+gpus = torch.cuda.default_generators = torch.Generator(), torch.Generator()
 torch.cuda.is_initialized, torch.cuda.current_device = lambda: True, lambda: 0
-replay = torch._prims.rng_prims.graphsafe_run_with_rng_state.py_kernels[torch._C.DispatchKey.CUDA]
-state = types.SimpleNamespace(device=torch.device("cuda:0"))
+torch.cuda.random.device_count = lambda: 2
 beside(lambda: torch.rand(1, generator=gpus[1]), lambda: torch.cuda.manual_seed_all(0))
-beside(lambda: torch.rand(1, generator=gpus[0]), lambda: replay(int, rng_state=state))
 """
 
 
-def test_a_seed_reaches_every_gpu_and_a_compiled_checkpoint_swaps_a_state_in(script):
+def test_a_seed_reaches_every_gpu(script):
     (result,) = check([str(script(HEAD + ON_STAND_IN_GPUS))], as_is=True)
-    assert found_in(result) == {("seed-clash", "cuda"), ("checkpoint-mismatch", "cuda")}, result.detail
+    assert found_in(result) == {("seed-clash", "cuda")}, result.detail
 
 
 def test_a_launch_script_that_loses_the_guard_is_named_first(script, tmp_path):
@@ -271,8 +267,13 @@ def test_inductors_own_traces_stay_out_of_the_timeline(script):
 
 @pytest.mark.fast
 def test_no_line_of_fxlabs_is_given_as_the_users(tmp_path):
-    (tmp_path / "turn_lock.py").touch()
-    files = ["/app/train.py", ROOT / "fxlab/results/stacks.py", "/link/fxlab/paths.py", tmp_path / "waits.py"]
+    shutil.copytree(ROOT / "fxlab" / "guard", tmp_path / "fix")
+    files = [
+        "/app/train.py",
+        ROOT / "fxlab/results/stacks.py",
+        "/link/fxlab/paths.py",
+        tmp_path / "fix/services/waits.py",
+    ]
     stack = [FrameSummary(str(file), 3, "f") for file in files]
     assert users_line(stack) == "/app/train.py:3: "
 
@@ -306,3 +307,41 @@ def test_a_file_that_does_not_fit_in_memory_gets_a_clear_error(tmp_path):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30)),
     )
     assert done.stderr.splitlines()[-1].endswith("FxlabError: there is not enough memory to read r.json")
+
+
+SETS_EVERY_SEED = """
+import numpy, fxlab.guard
+fxlab.guard.install(own_rng=True)
+both = threading.Barrier(2, timeout=60)
+def trial():
+    for seed in (random.seed, numpy.random.seed, torch.manual_seed):
+        both.wait(), seed(0)
+    both.wait(), torch.rand(1), {}
+together(trial, trial)
+"""
+
+
+@pytest.mark.parametrize(("draw", "found"), [("", set()), ("numpy.random.rand()", {("seed-clash", "numpy")})])
+def test_seeds_clash_only_in_a_generator_that_the_job_draws_from(script, draw, found):
+    (result,) = check([str(script(HEAD + SETS_EVERY_SEED.format(draw)))], as_is=True)
+    assert found_in(result) == found
+
+
+def test_a_seed_through_the_generators_own_method_is_seen(script):
+    job = script(HEAD + "beside(lambda: torch.rand(1), lambda: torch.default_generator.manual_seed(0))")
+    (result,) = check([str(job)], own_rng=True)  # with that option the seed misses the thread that set it
+    assert [(found["run"], found["kind"]) for found in result.findings] == [
+        ("plain", "seed-clash"),
+        ("guarded", "seed-clash"),
+    ]
+
+
+def test_a_stance_and_the_conv_and_rnn_precisions_are_settings_too():
+    (result,) = check([str(SCRIPTS / "settings_that_overlap.py")], as_is=True)
+    left = [found["what"].partition(" back")[0].split()[-1] for found in result.findings]
+    assert (found_in(result), left) == ({("setting-left", None)}, ["stance", "conv", "rnn"])
+
+
+def test_a_block_around_the_workers_whole_lives_is_meant_for_their_compiles(script):
+    job = script(HEAD + "with sdpa_kernel(SDPBackend.MATH):\n    together(lambda: fast(torch.ones(2)))")
+    assert check([str(job)], as_is=True)[0].findings == []

@@ -14,7 +14,9 @@ def advise(findings: list[Finding], runs: Runs) -> list[str]:
         run, kind, generator = runs[finding["run"]], finding["kind"], finding.get("generator")
         is_curable = kind not in NEVER_CURED and generator not in NEVER_CURED
         is_always_cured = is_curable and kind not in NOT_ALWAYS_CURED
-        if generator == "cpu" and kind != "checkpoint-mismatch":  # the guard leaves seeds as torch has them
+        has_own_rng = any("own_rng" in guard["options"] for guard in run["guards"])
+        if generator == "cpu" and kind != "checkpoint-mismatch" and not has_own_rng:
+            # The default guard leaves seeds and restores as torch has them.
             steps.insert(0, say.ADD_OWN_RNG)
             continue
         if is_curable and not run["guarded"]:

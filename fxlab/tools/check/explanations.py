@@ -29,7 +29,8 @@ ADD_OWN_RNG = (
 APPLY_EVERY_PATCH = "The job's own guard lacks some patches. Call its `install()` with no `only` or `skip`."
 INSTALL_SOONER = "The job has the guard by its end. Make sure that it is installed before any thread starts."
 OWN_GENERATOR = {
-    "cpu": "Give that thread a generator of its own: `torch.Generator().manual_seed(seed)`.",
+    "cpu": "Give that thread a generator of its own, `torch.Generator().manual_seed(seed)`. Or use "
+    "`own_rng=True`, and seed with `torch.manual_seed`.",
     "cuda": "Give each thread a GPU of its own, call `torch.cuda.set_device` before the seed, and pass "
     "`own_rng=True` to the guard. Or give it a generator of its own: "
     "`torch.Generator(device).manual_seed(seed)`.",

@@ -19,6 +19,8 @@ TORCH = f"{os.sep}torch{os.sep}"
 LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib/python3\.\d+/")
 # By name, because the package is also reached through links.
 OURS = tuple(f"/fxlab/{path.name}" for path in PACKAGE.iterdir() if path.name != "data")
+# Where a file of a copy of the guard has a neighbour with a name of ours: now, and in release 0.4.
+GUARDS_FILES = ("../editing/import_hook.py", "editing/import_hook.py", "turn_lock.py")
 
 
 class _Task(threading.local):
@@ -31,7 +33,7 @@ task = _Task()
 def own_stack() -> list[FrameSummary]:
     """This thread's frames, outermost first, without fxlab's and those of its `with` blocks."""
     stack = StackSummary.extract(traceback.walk_stack(sys._getframe()), lookup_lines=False)
-    return [f for f in stack[::-1] if not (_is_fxlabs(f.filename) or f.filename == contextlib.__file__)]
+    return [f for f in stack[::-1] if not (is_fxlabs(f.filename) or f.filename == contextlib.__file__)]
 
 
 def own_line(below: Sequence[FrameSummary] = ()) -> str | None:
@@ -50,7 +52,7 @@ def own_line(below: Sequence[FrameSummary] = ()) -> str | None:
 
 def users_line(stack: Sequence[FrameSummary]) -> str | None:
     """The innermost line outside libraries; or else, outside torch and Python's own."""
-    stack = [frame for frame in stack if not _is_fxlabs(frame.filename)]
+    stack = [frame for frame in stack if not is_fxlabs(frame.filename)]
     own = [frame for frame in stack if not LIBRARY.search(frame.filename)]
     installed = [frame for frame in stack if "-packages/" in frame.filename and TORCH not in frame.filename]
     for frame in (own or installed)[-1:]:
@@ -61,6 +63,8 @@ def users_line(stack: Sequence[FrameSummary]) -> str | None:
 
 
 @functools.cache
-def _is_fxlabs(path: str) -> bool:
-    is_in_a_copy_of_the_guard = os.path.exists(os.path.join(os.path.dirname(path), "turn_lock.py"))
+def is_fxlabs(path: str) -> bool:
+    is_in_a_copy_of_the_guard = any(
+        os.path.exists(f"{os.path.dirname(path)}/{name}") for name in GUARDS_FILES
+    )
     return is_in_a_copy_of_the_guard or any(part in path for part in OURS)

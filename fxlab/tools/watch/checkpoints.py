@@ -8,62 +8,111 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils import checkpoint
 from torch.utils._pytree import tree_leaves
 
+from ...guard.services.draws import as_bytes
 from . import patching
 from .call_sites import own_stack, users_line
-from .generators import in_use, state_of
+from .installed_guard import is_patched
+from .shared_generators import of_torch, torchs_in_use
 from .threads import name_of, other_threads
 from .watcher import Watcher
 
-ELEMENTS, TOLERANCE = 257, 0.02  # dropout moves values far more than a kernel's order of summing does
+SUMS = 257  # a sample is this many sums, and every element is in one of them
+TOLERANCE = 0.02  # dropout moves values far more than a kernel's order of summing does
+TOLERANCE_IF_FORCED = 1e-5  # no harm that our own pause did may go unnoticed
 ALWAYS, THEN_EVERY = 50, 97  # when only watching, since a comparison waits for the device
+
+
+class _Checkpoint:
+    """One that has saved the generators, and is about to run its block on the `inputs`."""
+
+    def __init__(self, watcher: Watcher, inputs: Any, is_paused: bool) -> None:
+        # On a GPU the report comes from autograd's thread, so the trainer is noted now.
+        self.watcher, self.trainer, self.stack = watcher, name_of(threading.current_thread()), own_stack()
+        self.tolerance = TOLERANCE
+        watcher.counts.update(checkpoints=bool(other_threads()))
+        # Pause only where the block's tensors can be compared.
+        if is_paused and all(map(_can_sample, filter(torch.is_tensor, tree_leaves(inputs)))):
+            others = [of_torch(generator).pause("saved") for generator in torchs_in_use()]
+            if any(others) and not is_patched("shared_generator"):
+                self.tolerance = TOLERANCE_IF_FORCED
+
+    def report(self, generator: Any) -> None:
+        self.watcher.stop_at(
+            "checkpoint-mismatch",
+            "recomputed a checkpoint while another thread used the generator, and got other values",
+            generator=of_torch(generator).name,
+            thread=self.trainer,
+            line=users_line(self.stack),
+            line_is="made the checkpoint",
+        )
 
 
 class _Sample(dict[str, Any]):
     """Stands for the description of a saved tensor, which torch compares with the recomputed one's."""
 
-    def __init__(self, about: dict[str, Any] | None, x: Any, report: Callable[[str], None]) -> None:
+    def __init__(self, about: Any, x: Any, owner: _Checkpoint) -> None:
         super().__init__(about or {})
-        self.report, self.values_seen = report, None
-        self.generators, self.generators_again = _generators(), dict[str, int]()
+        self.owner, self.sums = owner, None
+        self.states, self.states_again = _states(), dict[Any, int]()
         with _plainly():
-            is_plain = (
-                type(x) is torch.Tensor and x.layout is torch.strided and not (x.is_nested or x.is_meta)
-            )
-            if is_plain and torch._C._has_storage(x) and (x.is_floating_point() or x.dtype is torch.bool):
-                self.values_seen = (
-                    x.detach().flatten()[:: x.numel() // ELEMENTS | 1].to(torch.float, copy=True)
-                )
-                self.storage = weakref.ref(x.untyped_storage())
+            if _can_sample(x):
+                flat = x.detach().flatten().float().nan_to_num(0, 0, 0)
+                self.sums = torch.nn.functional.pad(flat, (0, -len(flat) % SUMS)).view(-1, SUMS).sum(0)
+                self.size, self.storage = flat.norm(), weakref.ref(x.untyped_storage())
 
     def __ne__(self, again: Any) -> bool:
-        first, second = self.values_seen, again.values_seen
-        now = self.generators_again or again.generators
-        moved = [name for name, state in self.generators.items() if state != now[name]]
+        now = self.states_again or again.states
+        moved = [generator for generator, state in self.states.items() if state != now.get(generator)]
         # A weight or a running mean is the same storage both times, and may well have changed.
-        if moved and first is not None and second is not None and self.storage() is not again.storage():
+        if (
+            moved
+            and self.sums is not None
+            and again.sums is not None
+            and self.storage() is not again.storage()
+        ):
             with _plainly():
-                if first.shape == second.shape and (first - second).norm() > TOLERANCE * first.norm():
-                    self.report(moved[-1])
+                if (self.sums - again.sums).norm() > self.owner.tolerance * self.size:
+                    self.owner.report(moved[-1])
         return super().__ne__(again)
 
 
-def _generators() -> dict[str, int]:
-    return {name: hash(state_of(in_use(name))) for name in ("cpu", "cuda")}
+def _can_sample(x: Any) -> bool:
+    is_plain = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided
+    return (
+        is_plain
+        and torch._C._has_storage(x)
+        and not (x.is_nested or x.is_meta or x.is_complex() or x.is_quantized)
+    )
+
+
+def _states() -> dict[Any, int]:
+    return {generator: hash(as_bytes(generator.get_state())) for generator in torchs_in_use()}
 
 
 def _saved_again(frame: Any, number: int) -> None:
     """Torch describes a recomputed tensor only later, when the generators have been put back."""
     for sample in frame.x_metadatas[number : number + 1]:
         if isinstance(sample, _Sample):
-            sample.generators_again = _generators()
+            sample.states_again = _states()
+
+
+def _compare_outputs(context: Any, owner: _Checkpoint | None, outputs: Any) -> Any:
+    """A reentrant checkpoint saves no tensors, so its `outputs` stand in. This follows each of its passes."""
+    context.watched = owner
+    if owner:
+        samples = [_Sample(None, output, owner) for output in tree_leaves(outputs)]
+        any(map(operator.ne, vars(context).setdefault("watched_outputs", samples), samples))
+    return outputs
 
 
 @contextlib.contextmanager
@@ -72,50 +121,39 @@ def _plainly() -> Iterator[None]:
         yield
 
 
-def listen(watcher: Watcher, compares_all: bool) -> None:
+def listen(watcher: Watcher, holding: bool) -> None:
     numbers = itertools.count()
 
-    def begin() -> Callable[[str], None] | None:
-        """A checkpoint begins. Returns how to report it, if it is to be compared."""
-        if watcher.spans.mine() or torch._C._are_functorch_transforms_active():
+    def begin(restores: bool, inputs: Any) -> _Checkpoint | None:
+        """Return the checkpoint, if it is to be compared. One that `restores` no state differs by design."""
+        if not restores or watcher.spans.mine() or torch._C._are_functorch_transforms_active():
             return None
-        if (number := next(numbers)) > ALWAYS and number % THEN_EVERY and not compares_all:
+        if (number := next(numbers)) > ALWAYS and number % THEN_EVERY and not holding:
             return None
-        watcher.counts.update(checkpoints=bool(other_threads()))
-        # On a GPU the report comes from autograd's thread, so the trainer is noted now.
-        trainer, stack = name_of(threading.current_thread()), own_stack()
+        return _Checkpoint(watcher, inputs, holding)
 
-        def report(generator: str) -> None:
-            what = "recomputed a checkpoint while another thread used the generator, and got other values"
-            where = {"thread": trainer, "line": users_line(stack), "line_is": "made the checkpoint"}
-            watcher.report("checkpoint-mismatch", what, generator=generator, **where)  # type: ignore[arg-type]
+    def describing(frame: Any, restores: bool, inputs: Any) -> Any:
+        if (describe := frame.metadata_fn) and (owner := begin(restores and torch.is_grad_enabled(), inputs)):
+            frame.metadata_fn = lambda x: _Sample(describe(x), x, owner)
+            patching.hidden(frame.metadata_fn)
+        return frame
 
-        return report
-
-    def describing(describe: Any) -> Any:
-        if describe is None or not (report := begin()):
-            return describe
-        sample = lambda x: _Sample(describe(x), x, report)  # noqa: E731
-        patching.hidden(sample)
-        return sample
-
-    def outputs_of(context: Any, report: Any, outputs: Any) -> Any:
-        if report := report or getattr(context, "watch_report", None):
-            samples = [_Sample(None, output, report) for output in tree_leaves(outputs)]
-            any(first != again for first, again in zip(getattr(context, "watch", []), samples, strict=False))
-            context.watch_report, context.watch = report, samples
-        return outputs
-
-    module = "torch.utils.checkpoint"
-    sampling = {"self.metadata_fn = metadata_fn": "self.metadata_fn = _watch_describing(metadata_fn)"}
-    patching.insert(module, "_CheckpointFrame.__init__", sampling, _watch_describing=describing)
+    name = "_checkpoint_without_reentrant_generator"
+    name += "_impl" * hasattr(checkpoint, f"{name}_impl")
     counting = "recomp_idx = target_frame.recomp_counter[gid]"
-    again = {counting: "...\n_watch_saved_again(target_frame, recomp_idx)"}
-    patching.insert(module, "_recomputation_hook.__init__", again, _watch_saved_again=_saved_again)
-    first = {"run_function(": "_watch_outputs(ctx, _watch_begin(), ...)"}
-    patching.insert(
-        module, "CheckpointFunction.forward", first, _watch_outputs=outputs_of, _watch_begin=begin
-    )
-    patching.insert(
-        module, "CheckpointFunction.backward", {"ctx.run_function(": "_watch_outputs(ctx, None, ...)"}
-    )
+    changes = {
+        name: {"_CheckpointFrame(": "_watch_describing(..., preserve_rng_state, args)"},
+        "_recomputation_hook.__init__": {counting: "...\n_watch_saved_again(target_frame, recomp_idx)"},
+        "CheckpointFunction.forward": {
+            "run_function(": "_watch_outputs(ctx, _watch_begin(preserve_rng_state, args), ...)"
+        },
+        "CheckpointFunction.backward": {"ctx.run_function(": "_watch_outputs(ctx, ctx.watched, ...)"},
+    }
+    hooks = {
+        "_watch_describing": describing,
+        "_watch_saved_again": _saved_again,
+        "_watch_outputs": _compare_outputs,
+        "_watch_begin": begin,
+    }
+    for function, change in changes.items():
+        patching.insert(checkpoint.__name__, function, change, **hooks)

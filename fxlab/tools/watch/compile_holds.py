@@ -29,7 +29,11 @@ POLL_SECONDS = 0.0001  # often enough to catch a thread in one short tensor oper
 GRACE_SECONDS = 0.2  # a turn is noted as a call begins, and that call needs time to go wrong
 HOLDS_FOR_EACH_LINE = 8  # eager cond and flex attention trace again on every step
 STALL_SECONDS, FREEZE_SECONDS, BUSY_SHARE = 20, 30, 0.05
-QUEUES = ("_dynamo/convert_frame.py", "turn_lock.py")
+QUEUES = (
+    "_dynamo/convert_frame.py",
+    "services/turns.py",
+    "turn_lock.py",
+)  # the last is in copies of guard 0.4
 COMPILERS = ("/subprocess.py", "/triton/", "_inductor/async_compile.py", "_inductor/codecache.py")
 
 

@@ -27,9 +27,9 @@ from . import checkpoints, patching, settings
 from .call_sites import own_line, task
 from .compile_holds import Holds
 from .config import Config
-from .generators import Generators
+from .generators import Generators, listen_without_pauses
 from .installed_guard import is_patched
-from .threads import name_of
+from .threads import name_of, other_threads
 from .watcher import Watcher
 
 COMPILE_WRAPPER = "torch._dynamo.eval_frame", "_TorchDynamoContext.__call__.<locals>.compile_wrapper"
@@ -56,8 +56,11 @@ def attach(watcher: Watcher, holding: bool) -> None:
     patching.insert(
         *COMPILE_WRAPPER, {BODY: body}, _watch_passing=watcher.passing, _watch_turn=holds and holds.take_turn
     )
-    Generators(watcher, holds)
-    checkpoints.listen(watcher, compares_all=holding)
+    if holds:
+        Generators(watcher, holds)
+    else:
+        listen_without_pauses(watcher)
+    checkpoints.listen(watcher, holding)
     settings.listen(watcher, holds)
     _listen_for_tasks()
     _listen_to_is_compiling(watcher)
@@ -159,9 +162,9 @@ def _listen_for_eager(watcher: Watcher) -> None:
 def _listen_for_stale_graphs(watcher: Watcher) -> None:
     def changed(name: str) -> None:
         # With no other thread the change is the compile's own doing. With the patch, dynamo traces again.
-        if watcher.counts["threads"] and not is_patched("stale_graphs"):
+        if (watcher.counts["threads"] or other_threads()) and not is_patched("stale_graphs"):
             what = f"compiled a graph from {name}, which changed before the compile had ended"
-            watcher.report("stale-graph", what)
+            watcher.stop_at("stale-graph", what)
 
     stale_graphs.listeners.append(changed)
     patching.attach("the values that dynamo traces", lambda edits: edits.needs(stale_graphs.compare_values))

@@ -29,19 +29,21 @@ def attach(what: str, apply: Callable[[Edits], object]) -> None:
 
 def wrap(owner: Any, name: str, listener: Callable[..., Any]) -> None:
     """Calls go to listener(original, ...). The guard can still patch what is underneath."""
+    change = functools.partial(wrapped, listener)
+    attach(f"{owner.__name__}.{name}", lambda edits: edits.add(Attribute(owner, name), change))
 
-    def wrapped(original: Any) -> Any:
-        if not callable(original):
-            raise CannotApply(name)
 
-        def through(*args: Any, **kwargs: Any) -> Any:
-            return listener(original, *args, **kwargs)
+def wrapped(listener: Callable[..., Any], original: Any) -> Any:
+    """Return a function like the `original` whose calls go to listener(original, ...)."""
+    if not callable(original):
+        raise CannotApply("there is no such function")
 
-        skip_code(through.__code__)
-        return functools.wraps(original)(through)
+    def through(*args: Any, **kwargs: Any) -> Any:
+        return listener(original, *args, **kwargs)
 
+    skip_code(through.__code__)
     hidden(listener)
-    attach(f"{owner.__name__}.{name}", lambda edits: edits.add(Attribute(owner, name), wrapped))
+    return functools.wraps(original)(through)
 
 
 def insert(module: str, function: str, changes: dict[str, str], **hooks: Any) -> None:

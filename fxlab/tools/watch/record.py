@@ -14,13 +14,14 @@ from typing import Any
 
 from ...errors import FxlabError, file_errors
 from ...guard.services.scopes import in_forked_child
-from ...results import Results, load
+from ...results import Result, Results, load
 from ...results.outcomes import cut
 from . import messages
 from .endings import Endings
 from .plan import Plan
 
 STOPPED = (-signal.SIGTERM, 128 + signal.SIGTERM)
+UNFINISHED = object()  # in place of an exit status
 COUNTS = ("spans", "overlaps", "dead_threads", "threads", "compile_calls", "generator_writes", "checkpoints")
 WORST_FIRST = ("crash", "wrong", "killed", "uncompiled", "invalid", "ok")
 
@@ -53,7 +54,7 @@ def of_children(first: Path, run: str) -> dict[str, Results]:
             if (stored := load(path)).header.get("run") == run and stored:
                 found[path.name] = stored
                 if stored[0].outcome == "killed" and _sigterm_marker(path).stat().st_size:
-                    stored[0].update(stored[0].if_stopped)
+                    stored[0].update(_outcome(stored[0], -signal.SIGTERM))
     return found
 
 
@@ -108,60 +109,61 @@ class Record:
 
     def _write(self, finished: bool) -> None:
         with self._saving:
-            result = {"pid": os.getpid(), "torch": self.environment.get("torch"), **self.seen()}
-            children = self._settle_children() if finished and not self.is_child else {}
-            result["dead_children"] = list(self.endings.dead_children.values())
-            if not self.is_child and (too_old := Path(f"{self.first}.{self.plan.run}")).exists():
-                result["unreached"] += too_old.read_text().splitlines()  # see boot/sitecustomize.py
-                if finished:
-                    too_old.unlink()
-            outcomes = [self._outcome(result, finished)]
-            if not finished:
-                result["if_stopped"] = dict(
-                    zip(("outcome", "detail"), self._outcome(result, True), strict=True)
-                )
-            if children and result["torch"] is None:  # it only supervises, so their work is all there is
-                result["remedy"] = "guard" if self.plan.guarded else "none"
-                outcomes = [] if outcomes[0][1] == messages.NO_TORCH else outcomes
-            for name, (child,) in children.items():
-                outcomes.append((child.outcome, f"in {name}: {child.detail}"))
-                result["remedy"] = "none" if child.remedy == "none" else result["remedy"]
-            outcome, detail = min(outcomes, key=lambda pair: WORST_FIRST.index(pair[0]))
-            result.update(outcome=outcome, detail=detail, children=list(children))
+            result = Result(self.seen(), pid=os.getpid(), torch=self.environment.get("torch"))
+            children = {} if self.is_child else self._hear_of_children(result, finished)
+            result.update(dead_children=list(self.endings.dead_children.values()), children=list(children))
+            result.update(_outcome(result, self.endings.status if finished else UNFINISHED))
+            if children:
+                self._answer_for(children, result)
             header = {"kind": "watch", "command": self.command, "run": self.plan.run}
             Results([result], environment=self.environment, header=header).save(self.path)
             self.is_written = True
 
-    def _settle_children(self) -> dict[str, Results]:
-        """A child that a signal ended could not finish its own record."""
+    def _hear_of_children(self, result: Result, finished: bool) -> dict[str, Results]:
+        """Note the Pythons that were too old to watch. At the end, also return the other ones' records."""
+        if (too_old := Path(f"{self.first}.{self.plan.run}")).exists():  # see boot/sitecustomize.py
+            result["unreached"] += too_old.read_text().splitlines()
+        if not finished:
+            return {}
+        too_old.unlink(missing_ok=True)
         children = of_children(self.first, self.plan.run)
         for name, stored in children.items():
-            if "if_stopped" in stored[0] and not _is_alive(stored[0].pid):
+            path = self.first.with_name(name)
+            # A child that a signal ended could not finish its own record, nor remove its marker.
+            if _sigterm_marker(path).exists() and not _is_alive(stored[0].pid):
                 if stored[0].outcome == "killed":
                     self.endings.dead_children.setdefault(stored[0].pid, "a child process died on a signal")
-                stored.save(self.first.with_name(name))
-                _sigterm_marker(self.first.with_name(name)).unlink(missing_ok=True)
+                stored.save(path)
+                _sigterm_marker(path).unlink()
         return children
 
-    def _outcome(self, seen: dict[str, Any], finished: bool) -> tuple[str, str]:
-        if crashes := [failure for failure in seen["failures"] if failure["raised"]]:
-            return "crash", messages.headline(crashes[0])
-        if silent := [failure for failure in seen["failures"] if failure["kind"] != "eager"]:
-            return "wrong", messages.headline(silent[0])
-        if not finished:
-            return "killed", "the record ends here: the script was killed, or is still running"
-        if self.endings.status and self.endings.status not in STOPPED:
-            return "crash", f"the script exited with {cut(repr(self.endings.status), 2000)}"
-        if seen["dead_children"]:
-            return "killed", seen["dead_children"][0]
-        if seen["failures"] or seen["over_recompile_limit"]:
-            return "uncompiled", "some calls silently ran in eager mode"
-        if seen["unreached"]:
-            return "invalid", f"it started a Python that fxlab could not reach: {seen['unreached'][0]}"
-        if seen["unattached"]:
-            return "invalid", f"a detector could not attach to {seen['unattached'][0]}"
-        if seen["torch"] is None:
-            return "invalid", messages.NO_TORCH
-        return "ok", "no thread was seen to fail" + ", until SIGTERM stopped it" * (
-            self.endings.status in STOPPED
-        )
+    def _answer_for(self, children: dict[str, Results], result: Result) -> None:
+        """Give the first process's `result` the job's worst outcome, and the guard only if all had it."""
+        outcomes = [(child.outcome, f"in {name}: {child.detail}") for name, (child,) in children.items()]
+        if result.detail != messages.NO_TORCH:  # a process that only supervises needs no torch
+            outcomes.insert(0, (result.outcome, result.detail))
+        result["outcome"], result["detail"] = min(outcomes, key=lambda pair: WORST_FIRST.index(pair[0]))
+        is_guarded = result.remedy == "guard" if result.torch else self.plan.guarded
+        all_are_guarded = is_guarded and all(child.remedy == "guard" for (child,) in children.values())
+        result["remedy"] = "guard" if all_are_guarded else "none"
+
+
+def _outcome(seen: Result, status: object) -> dict[str, str]:
+    """The worst that is true of a process that has `seen` this, and has ended with this `status`."""
+    crashes = [messages.headline(each) for each in seen.failures if each["raised"]]
+    silent = [messages.headline(each) for each in seen.failures if each["kind"] != "eager"]
+    is_stopped = status in STOPPED
+    candidates = [
+        (crashes, "crash", "{[0]}"),
+        (silent, "wrong", "{[0]}"),
+        (status is UNFINISHED, "killed", "the record ends here: the script was killed, or is still running"),
+        (status and not is_stopped and cut(repr(status), 2000), "crash", "the script exited with {}"),
+        (seen.dead_children, "killed", "{[0]}"),
+        (seen.failures or seen.over_recompile_limit, "uncompiled", "some calls silently ran in eager mode"),
+        (seen.unreached, "invalid", "it started a Python that fxlab could not reach: {[0]}"),
+        (seen.unattached, "invalid", "a detector could not attach to {[0]}"),
+        (not seen.torch, "invalid", messages.NO_TORCH),
+        (True, "ok", "no thread was seen to fail" + ", until SIGTERM stopped it" * is_stopped),
+    ]
+    evidence, outcome, detail = next(each for each in candidates if each[0])
+    return {"outcome": outcome, "detail": detail.format(evidence)}

@@ -53,10 +53,10 @@ class Spans(dict[int, list[Span]]):
         if not self.mine():
             del self[threading.get_ident()]
 
-    def of_another_thread(self, kind: str) -> Span | None:
-        """Another thread's innermost span of this kind, or of any for "": open now, or only just ended."""
+    def of_another_thread(self, kind: str, since: float | None = None) -> Span | None:
+        """Another thread's innermost span of this kind, or of any for "": open now, or ended `since`."""
         spans = [span for spans in list(self.values()) for span in spans[::-1]]
         spans += sorted(self._last_ended.values(), key=lambda span: -(span.ended or 0))
-        earliest = time.monotonic() - RECENT_SECONDS
+        earliest = since or time.monotonic() - RECENT_SECONDS
         fitting = (s for s in spans if s.thread is not threading.current_thread() and s.what.startswith(kind))
         return next((span for span in fitting if span.ended is None or span.ended > earliest), None)

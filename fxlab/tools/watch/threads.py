@@ -11,6 +11,7 @@ from typing import Any
 from ...results.stacks import stack_of, top_frame
 from .call_sites import users_line
 
+Party = dict[str, Any]  # the other thread of a finding, as `other` and `other_line`; empty if there is none
 HOUSEKEEPERS = ("InductorSubproc", "subproc_worker_timer")
 
 _names: weakref.WeakKeyDictionary[threading.Thread, str] = weakref.WeakKeyDictionary()
@@ -26,7 +27,7 @@ def name_of(thread: threading.Thread) -> str:
     return _names[thread]
 
 
-def about_other(thread: threading.Thread) -> dict[str, Any]:
+def about_other(thread: threading.Thread) -> Party:
     """The other party to a finding, and the line that it is on now."""
     with top_frame(thread) as top:
         stack = traceback.StackSummary.extract(traceback.walk_stack(top), lookup_lines=False) if top else []

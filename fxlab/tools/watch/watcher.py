@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import os
 import threading
 import traceback
 from collections import Counter
@@ -15,10 +16,11 @@ from ...results.outcomes import cut, summary
 from ...results.timeline import Timeline, fx_flag
 from ..triage import signatures
 from . import messages
+from .accepting import ACCEPT_VARIABLE, is_accepted
 from .call_sites import own_line, task
 from .endings import uncaught_error
 from .installed_guard import installed_guard
-from .plan import Plan
+from .plan import HOLD_VARIABLE, Plan
 from .record import COUNTS, Record
 from .spans import Spans
 from .threads import name_of, namesakes, other_threads
@@ -27,6 +29,7 @@ MAX_EVENTS = 5000
 MAX_FAILURES = 100  # of each kind
 SAVE_EVERY_SECONDS = 1.0
 HEARD = "_fxlab_heard"
+STOPPED = "fxlab check stops this thread before it can use a wrong result"
 
 
 class Watcher:
@@ -104,9 +107,17 @@ class Watcher:
     def failed(self, error: BaseException, ends_thread: bool) -> None:
         self.passing(error)
         self.counts.update(dead_threads=ends_thread)
-        if not vars(error).get(HEARD):
+        if not vars(error).get(HEARD) and STOPPED not in str(error):  # dynamo wraps our error in its own
             self.report("error", f"failed with {summary(error)}", error, holder="")
         self.save()
+
+    def stop_at(self, kind: str, what: str, **more: Any) -> None:
+        """Report a wrong result. A check may have forced it, so it also raises, unless told to accept it."""
+        more.setdefault("line", own_line())
+        self.report(kind, what, **more)
+        rules = os.environ.get(ACCEPT_VARIABLE, "").splitlines()
+        if HOLD_VARIABLE in os.environ and not is_accepted({"kind": kind, **more}, rules):
+            raise RuntimeError(f"{STOPPED}: it {what}")
 
     def report(
         self, kind: str, what: str, error: BaseException | None = None, holder: str | None = None, **more: Any
