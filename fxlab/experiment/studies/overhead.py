@@ -16,6 +16,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from ...tools.exec.arming import patch_torch, watch
 from ...tools.watch.plan import Plan
@@ -31,6 +32,7 @@ CALLS = (
     "warm call, dynamic=True",
     "warm call, torch.sin on the eager backend",
     "draw",
+    "checkpoint of dropout, and its backward pass",
 )
 COMPILE = "cold compile of a small Llama-like model"
 COMPILES_PER_SET = 3
@@ -67,6 +69,7 @@ def _time_each_request(arm: str, pipe: Connection) -> None:
         torch.compile(copy_of_step, backend="aot_eager", dynamic=True),
         torch.compile(torch.sin, backend="eager"),
         torch.rand_like,
+        _checkpoint_dropout,
     )
     model = Target(Settings()).requires_grad_()  # RMSNorm, RoPE, grouped queries and a gated MLP
     while pipe.poll(WAIT_SECONDS):
@@ -76,8 +79,13 @@ def _time_each_request(arm: str, pipe: Connection) -> None:
             pipe.send(_seconds_per_call(torch.compile(model, backend="aot_eager"), torch.arange(16), 1))
         else:
             function = functions[CALLS.index(call)]
-            _seconds_per_call(function, x, CALLS_PER_TURN // 4)  # the other arms have had the CPU's caches
-            pipe.send(_seconds_per_call(function, x, CALLS_PER_TURN))
+            calls = CALLS_PER_TURN // 10 if function is _checkpoint_dropout else CALLS_PER_TURN
+            _seconds_per_call(function, x, calls // 4)  # the other arms have had the CPU's caches
+            pipe.send(_seconds_per_call(function, x, calls))
+
+
+def _checkpoint_dropout(x: torch.Tensor) -> None:
+    checkpoint(torch.nn.functional.dropout, x.detach().requires_grad_(), use_reentrant=False).sum().backward()
 
 
 def _seconds_per_call(function: Callable[[Any], object], x: torch.Tensor, calls: int) -> float:

@@ -13,7 +13,7 @@ from typing import Any
 from .errors import CannotApply
 
 BODY = "the whole body"
-MATCHED = (ast.Call, ast.Attribute, ast.Name, ast.Assign, ast.AugAssign, ast.Global, ast.Return)
+MATCHED = (ast.Attribute, ast.Assign, ast.AugAssign, ast.Global, ast.Return)
 # Each copy of the guard has a global of its own, such as _fxlab_guard.
 GLOBAL = "_" + __name__.removesuffix(".editing.templates").replace(".", "_").lstrip("_")
 
@@ -70,6 +70,8 @@ def replace(changes: Mapping[str, str], inner: str, function: Any) -> None:
 
 def _keys(node: Any) -> list[str]:
     """The keys that find this node."""
+    if isinstance(node, ast.Name):
+        return [node.id]
     if isinstance(node, ast.If):
         return [f"if {ast.unparse(node.test)}:"]
     if isinstance(node, ast.With):
@@ -94,7 +96,8 @@ def fill(template: str, original: Any) -> Any:
         ast.copy_location(node, original[0] if isinstance(original, list) else original)
 
     def put(node: Any) -> Any:
-        if isinstance(node, ast.expr if is_expression else ast.Expr) and ast.unparse(node) == "...":
+        gap = node if is_expression or not isinstance(node, ast.Expr) else node.value
+        if isinstance(gap, ast.Constant) and gap.value is ...:
             return pickle.loads(pickle.dumps(original))  # deepcopy is ten times slower
         return transform_children(node, put)
 

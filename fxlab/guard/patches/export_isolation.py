@@ -8,6 +8,7 @@ Change: the three functions act as Python's own on other threads. A thread that 
     export, and raises if it cannot. Only the switches that the export turned are written back.
 Assumes: other threads reach the model's weights through the methods in USES, and its lists and dicts by
     reading an attribute during the export: not through its __dict__, or a reference that they took earlier.
+    If the program's second thread starts during the export, it waits only for the weights.
 """
 
 import contextlib
@@ -38,7 +39,7 @@ USES = (
 # Python switches threads only at a call, and none lies between the end of this loop and a read of a weight.
 # Dynamo traces these methods, and must not come to depend on whether an export is under way.
 WAITING = """\
-while not _guard.in_dynamo() and _guard.export_isolation.exports and _guard.export_isolation.waited({}): pass
+while not _guard.in_dynamo() and _guard.export_isolation.exports and _guard.export_isolation.wait({}): pass
 ..."""
 SWITCHES = ("mkldnn", "nnpack", "cudnn")
 
@@ -47,10 +48,14 @@ exports = new_list()
 
 def apply(edits: Edits) -> None:
     edits.rewrite(
-        _trace, "_strict_export", {BODY: inside("export_isolation.Export(mod, False)", "_export_scope")}
+        _trace,
+        "_strict_export",
+        {BODY: inside("export_isolation.Export(mod, copies_containers=False)", "_export_scope")},
     )
     edits.rewrite(
-        _trace, "_non_strict_export", {BODY: inside("export_isolation.Export(mod, True)", "_export_scope")}
+        _trace,
+        "_non_strict_export",
+        {BODY: inside("export_isolation.Export(mod, copies_containers=True)", "_export_scope")},
     )
     compiling = {BODY: inside("export_isolation.WithoutProperties()", "_plain_classes")}
     edits.rewrite(convert_frame, "ConvertFrameAssert.__call__", compiling)
@@ -128,8 +133,8 @@ class WithoutProperties:
 
 def _waiting_property(name: str) -> property:
     def read(module: Any) -> Any:
-        if _is_lent(module):
-            Turn().run(int)  # a list holds no fake weights, so its reader goes on if this wait gives up
+        if _is_being_exported(module):
+            Turn().wait()  # a list holds no fake weights, so its reader goes on if this wait gives up
         if name not in vars(module):
             raise AttributeError(name)
         return vars(module)[name]
@@ -143,15 +148,19 @@ def _waiting_property(name: str) -> property:
     return property(read, write, delete)
 
 
-def _is_lent(module: Any) -> bool:
+def _is_being_exported(module: Any) -> bool:
     return any(id(module) in export.module_ids for export in Export.of_other_threads())
 
 
-def waited(module: Any, attribute: str | None = None) -> bool:
-    """Wait if another thread is exporting the `module`, unless the `attribute` is only a submodule."""
-    if not _is_lent(module) or attribute in vars(module).get("_modules", ()):
+def wait(module: Any, attribute: str | None = None) -> bool:
+    """Wait if another thread is exporting the `module`, unless the `attribute` is only a submodule.
+
+    The take_turns patch gives each export a turn, so a thread waits by queueing behind it. Returns whether
+    it has waited, since another export may have begun meanwhile.
+    """
+    if not _is_being_exported(module) or attribute in vars(module).get("_modules", ()):
         return False
-    if Turn().run(_is_lent, module):
+    if Turn().run(_is_being_exported, module):
         raise RuntimeError(
             f"fxlab.guard: another thread is exporting this {type(module).__name__}, whose weights are "
             "fake tensors meanwhile, and this thread cannot wait for it. Export a copy of the model."

@@ -67,9 +67,8 @@ def apply(edits: Edits) -> None:
     calling = inside("own_rng.Backward(t_outputs)", "_backward", unless_in_dynamo=True)
     edits.rewrite(torch.autograd.graph, "_engine_run_backward", {BODY: calling})
     edits.rewrite(torch.random, "fork_rng", {BODY: inside("own_rng.Fork(enabled)", "_fork")})
-    name = "_checkpoint_without_reentrant_generator"
     saving = {"torch.get_rng_state(": "_guard.own_rng.Fork(True).run(lambda: ...)"}
-    edits.rewrite(checkpoint, f"{name}_impl" if hasattr(checkpoint, f"{name}_impl") else name, saving)
+    edits.rewrite(checkpoint, draws.NON_REENTRANT, saving)
     loading = {BODY: "_guard.own_rng.warn_if_drawing_past(main_code)\n..."}
     edits.rewrite("torch._inductor.codecache", "CppPythonBindingsCodeCache.load_pybinding_async", loading)
 
@@ -156,11 +155,8 @@ class Fork(Scope):
 
 
 def _hear(verb: str, value: object) -> None:
-    # A checkpoint saves in a Function's forward, where this mode is off, and restores in a backward pass.
-    is_checkpoints = verb == "save" and not (
-        torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
-    )
-    if is_checkpoints or backward_pass() != NO_BACKWARD:
+    # A checkpoint's own save and restore mean nothing to other threads.
+    if (verb == "save" and draws.in_function_forward()) or backward_pass() != NO_BACKWARD:
         return
     own = _own()
     own.is_in_charge = True

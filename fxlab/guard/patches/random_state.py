@@ -25,7 +25,7 @@ from ..editing.templates import BODY, inside
 from ..services import compiles, draws, threads
 from ..services.scopes import Scope, new_list
 
-# Where a compile runs the user's code, and for a graph's node, what tells whether it does.
+# Where a compile may run the user's code. For a node of a graph, the arguments that show whether it does.
 DRAWERS = (
     ("torch._dynamo.variables.nn_module", "initialize_lazy_module", ""),
     ("torch._dynamo.variables.functions", "invoke_and_store_as_constant", ""),
@@ -100,7 +100,7 @@ class TorchCopy(compiles.Compile):
 
     def meet_a_thread(self) -> None:
         """The compile has had the shared generator to itself so far. Undo its draws, and leave it."""
-        if self.is_mine() and not draws.libraries:
+        if self.is_mine() and not draws.kernels:
             draws.SHARED.set_state(draws.mine.copy.get_state())
             draws.register_kernels()
 
@@ -108,11 +108,14 @@ class TorchCopy(compiles.Compile):
 class PythonCopy(compiles.Compile):
     """A scope that torch would end by restoring Python's generator. Beside threads it has a copy instead."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    generator: random.Random | None = None
+
+    def begin(self) -> None:
         outer = PythonCopy.mine()
-        self.generator: random.Random | None = outer.generator if outer else None
-        if self.is_beside_threads and not outer:
+        super().begin()
+        if outer:
+            self.generator = outer.generator
+        elif self.is_beside_threads:
             self.generator = random.Random()
             self.generator.setstate(PYTHONS.getstate())
 
@@ -140,22 +143,16 @@ class Redirecting(Scope):
 
     def begin(self) -> None:
         if self.copy:
-            with _changing:
-                super().begin()
-                random.__class__ = _RandomModule
-                vars(PYTHONS).update({name: functools.partial(_call, name) for name in SOURCES})
+            super().begin()
+            random.__class__ = _RandomModule
+            vars(PYTHONS).update({name: functools.partial(_call, name) for name in SOURCES})
 
     def end(self) -> None:
-        if self.copy:
-            with _changing:
-                super().end()
-                if not self.under_way:
-                    random.__class__ = ModuleType
-                    for name in SOURCES:
-                        vars(PYTHONS).pop(name, None)
-
-
-_changing = threading.RLock()
+        super().end()
+        if self.copy and not self.under_way:
+            random.__class__ = ModuleType
+            for name in SOURCES:
+                vars(PYTHONS).pop(name, None)
 
 
 class _RandomModule(ModuleType):

@@ -55,15 +55,13 @@ def apply(edits: Edits) -> None:
     edits.rewrite(checkpoint, "CheckpointFunction.forward", {**saving, BODY: first})
     edits.rewrite(checkpoint, "CheckpointFunction.backward", {"with torch.random.fork_rng(": again})
 
-    # The other form. The composable checkpoint uses this generator too, but not checkpoint() itself.
-    name = "_checkpoint_without_reentrant_generator"
     changes = {
         BODY: inside("shared_generator.Block(torch.is_grad_enabled())", "_block"),
         "torch.get_rng_state(": "_block.saved(...)",
         "with _checkpoint_hook(": "_block.saved_tensors = new_frame.weak_holders\n...",
         "with torch.random.fork_rng(": inside("shared_generator.Block(True, _block)", "_again"),
     }
-    edits.rewrite(checkpoint, f"{name}_impl" if hasattr(checkpoint, f"{name}_impl") else name, changes)
+    edits.rewrite(checkpoint, draws.NON_REENTRANT, changes)
     edits.add(Attribute(type(rng_prims.run_and_save_rng_state), "__call__"), _one_operator)
 
     saving = {"default_generator.get_state(": "_guard.shared_generator.gpu_saved(default_generator, ...)"}
@@ -87,6 +85,8 @@ _mine = _Mine()
 
 class _Pass:
     """One thread's run through a block."""
+
+    is_hand_written = False
 
     def __init__(self, state: bytes, draws_before: int = 0) -> None:
         self.state = state  # as this pass has left the generator
@@ -114,8 +114,9 @@ class _Forward(_Pass):
         self.ends: set[int] = set()  # the numbers of draws after which a recompute may stop early
         self.progress: Callable[[], int] = torch.autograd._get_sequence_nr
         self.last_progress = -1
-        # While the program has one thread, draws are not seen. Counting then begins at a later state.
-        self.counts_from = None if draws.libraries else NEVER
+        # None if every draw is counted. While the program has one thread no draw is seen, and this is
+        # NEVER. If a thread then starts in the block, it becomes the state from which draws are counted.
+        self.counts_from = None if draws.kernels else NEVER
 
     def before_draw(self, found: bytes) -> bytes:
         if self.counts_from != NEVER:
@@ -135,10 +136,10 @@ class _Forward(_Pass):
 
 
 class _Saved:
-    """What a saved state meant to the passes that were under way, and where to replay from, if anywhere."""
+    """Kept with a saved state: where each pass had left the generator, and which one can be replayed."""
 
     def __init__(self, forward: _Forward | None) -> None:
-        self.meant = {weakref.ref(each): each.state for each in _passes()}
+        self.states = {weakref.ref(each): each.state for each in _passes()}
         self.backward_pass = backward_pass()
         self.forward = forward
         self.recompute: _Recompute | None = None
@@ -163,8 +164,9 @@ class _Recompute(_Pass):
             self.counts_from = None
             wanted = self.forward.start_states.get(self.draws, wanted)
             self.draws += 1
-        # A block can move the generator past our hooks, as with default_generator.manual_seed. Until a second
-        # thread has been seen, only a draw that was under way when the kernels came can be anyone else's.
+        # A block can move the generator past our hooks, as with default_generator.manual_seed, and that must
+        # stand. So until a second thread has been seen to use the generator, a new seed counts as the block's
+        # own. An unseen draw does not: it may be another thread's, under way when the kernels came.
         may_be_own = self.counts_from is not None or wanted[:SEED_BYTES] != found[:SEED_BYTES]
         if may_be_own and len(_users) < 2:
             return found
@@ -188,16 +190,11 @@ def _may_raise(earlier_error: int) -> bool:
     return id(error) == earlier_error or isinstance(error, checkpoint._StopRecomputationError)
 
 
-def _in_function_forward() -> bool:
-    """Torch turns forward-mode gradients off inside an autograd.Function's forward."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
 def _passes() -> list[Any]:
     """This thread's passes. A backward pass inside a block is not part of that block."""
     passes = [each for reference in _mine.passes if (each := reference()) and not each.is_over]
-    if not _in_function_forward():
-        passes = [each for each in passes if not getattr(each, "is_hand_written", False)]
+    if not draws.in_function_forward():
+        passes = [each for each in passes if not each.is_hand_written]
     _mine.passes = list(map(weakref.ref, passes))
     return [each for each in passes if each.backward_pass == backward_pass()]
 
@@ -207,7 +204,7 @@ def _draw(draw: Callable[[Any], Any]) -> Any:
     if _mine.passes and (passes := _passes()):
         return Holding(_block_draws).run(_draw_in_block, draw, passes)
     if _block_draws.users:
-        Holding(_block_draws).run(int)
+        Holding(_block_draws).wait()
     return draw(SHARED)
 
 
@@ -215,14 +212,13 @@ def _draw_in_block(draw: Callable[[Any], Any], passes: list[Any]) -> Any:
     """Draw from a copy, so that no other thread can come between the look at the state and the draw."""
     starts = [number for number, each in enumerate(passes) if isinstance(each, _Recompute)]
     passes = passes[max(starts, default=0) :]  # a recompute's draws are not those of the blocks around it
-    seed = SHARED.initial_seed()
-    state = as_bytes(SHARED.get_state())
+    state = found = as_bytes(SHARED.get_state())
     for each in passes:
         state = each.before_draw(state)
     copy = draws.set_state(torch.Generator(), state)
     drawn = draw(copy)
     left = copy.get_state()
-    if SHARED.initial_seed() == seed:  # or else another thread has just set a seed, which must not be lost
+    if as_bytes(SHARED.get_state()) == found:  # another thread's seed or restore meanwhile must not be lost
         SHARED.set_state(left)
     for each in passes:
         each.state = as_bytes(left)
@@ -235,7 +231,7 @@ def _hear(verb: str, value: Any) -> None:
     if verb == "save":
         _hear_save(value)
         return
-    if draws.libraries:
+    if draws.kernels:
         _users.add(threading.get_ident())
     if verb == "restore":
         _hear_restore(value)
@@ -247,8 +243,8 @@ def _hear(verb: str, value: Any) -> None:
 
 def _hear_save(state: torch.Tensor) -> None:
     forward = None
-    if _in_function_forward():
-        forward = next((each for each in _passes() if getattr(each, "is_hand_written", False)), None)
+    if draws.in_function_forward():
+        forward = next((each for each in _passes() if each.is_hand_written), None)
         if forward is None:
             forward = _Forward(as_bytes(state), is_hand_written=True)
             forward.begin()
@@ -260,14 +256,14 @@ def _hear_save(state: torch.Tensor) -> None:
 def _hear_restore(state: torch.Tensor) -> None:
     saved = _kept_with(state).get("_guard_saved")
     # A Function's forward may also restore a state for itself, even while it runs inside a backward pass.
-    is_in_forward = saved and saved.backward_pass == backward_pass() and _in_function_forward()
+    is_in_forward = saved and saved.backward_pass == backward_pass() and draws.in_function_forward()
     if saved and saved.forward and backward_pass() != NO_BACKWARD and not is_in_forward:
         saved.recompute = _Recompute(saved.forward, saved)
         saved.recompute.begin()
         return
     for each in _passes():
-        if saved and weakref.ref(each) in saved.meant:  # as at the end of a fork_rng inside the block
-            each.state = saved.meant[weakref.ref(each)]
+        if saved and weakref.ref(each) in saved.states:  # as at the end of a fork_rng inside the block
+            each.state = saved.states[weakref.ref(each)]
         elif saved and saved.backward_pass == each.backward_pass and isinstance(each, _Recompute):
             each.finish()  # this state was saved just before the recompute
         else:
@@ -282,7 +278,7 @@ def _kept_with(state: torch.Tensor) -> dict[str, Any]:
 
 def _thread_starts(thread: threading.Thread) -> None:
     """The program's second thread may start in the middle of a block."""
-    if not draws.libraries and draws.mine.copy is None and (passes := _passes()):
+    if not draws.kernels and draws.mine.copy is None and (passes := _passes()):
         draws.register_kernels()
         for each in passes:
             each.state = as_bytes(SHARED.get_state())
@@ -296,7 +292,7 @@ def _one_operator(call: Callable[..., Any]) -> Callable[..., Any]:
     def run_and_save(*args: Any, **kwargs: Any) -> Any:
         result = call(*args, **kwargs)
         for each in _passes():
-            if getattr(each, "is_hand_written", False):
+            if each.is_hand_written:
                 each.ends.add(each.draws)
         return result
 
@@ -349,7 +345,7 @@ class Block(Scope):
         if self.forward:
             self.forward.look_for_an_end()
             self.forward.is_over = True
-            self.forward.progress = int  # or the two would keep each other alive
+            self.forward = None  # or the two would keep each other alive
         if self not in self.under_way:
             return
         super().end()
@@ -386,7 +382,7 @@ def write_to_gpu(generator: Any, write: Callable[[], object]) -> None:
     blocks = [block for block in Block.under_way.copy() if generator in block.gpus]
     for block in blocks:
         block.look_at(generator)
-    before = blocks and as_bytes(generator.get_state())
+    before = as_bytes(generator.get_state()) if blocks else None
     write()
     own = Block.mine()
     for block in blocks:

@@ -31,7 +31,8 @@ from ..services import retracing
 CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 # The globals that dynamo adds for one trace, and takes away again if that fails.
 DYNAMOS_OWN = re.compile(r"G\['__(?!import_)")
-# The methods by which a backend changes a module, as Inductor's freezing does, and what each sets.
+# The methods by which a backend changes a module, as Inductor's freezing does. With each is the code
+# for the name of the attribute that it sets, where an empty name means any.
 CHANGERS = {"__setattr__": "name", "__delattr__": "name", "_apply": "''", "requires_grad_": "''"}
 COMPILING = """\
 _outer = _guard.stale_graphs.mine.compile
@@ -45,7 +46,7 @@ finally:
     _guard.stale_graphs.mine.compile = _outer"""
 
 listeners: list[
-    Callable[[str], None]
+    Callable[[str], object]
 ] = []  # each is told dynamo's name for a changed value, such as G['SCALE']
 
 
@@ -65,11 +66,12 @@ def apply(edits: Edits) -> None:
     edits.rewrite(guards, "CheckFunctionManager.__init__", failing)
 
 
-def trace_again(what: str) -> None:
-    """In a program with one thread the change is the compile's own doing, and torch's result stands."""
+def trace_again(what: str) -> bool:
+    """Ask for another trace, and return whether there will be one. With one thread, torch's result stands."""
     attempt = retracing.Attempt.mine()
     if attempt and attempt.is_beside_threads:
         attempt.changed_values.add(what)
+    return retracing.has_changed()
 
 
 def compare_values(edits: Edits) -> None:
@@ -107,8 +109,7 @@ class _Trace:
         self.seen: dict[Any, list[Snapshot]] = collections.defaultdict(list)
         self.values: dict[Any, object] = {}  # so that an attribute is read from the object that was traced
         self.sources: dict[int, Any] = {}  # of those objects, by id
-        # A source is left out if its name has both parts of one of these, such as a module and an attribute.
-        self.left_out: set[tuple[str, str]] = set()
+        self.left_out: set[str] = set()  # patterns for the names of sources whose changes are no race
 
     def add(self, source: Any, value: object) -> None:
         self.values.setdefault(source, value)
@@ -126,7 +127,7 @@ class _Trace:
             now = take(self.read(source, values))
             same = COMPARISONS.get(kind, same_contents)
             has_changed = not all(same(snapshot, now) for snapshot in earlier)
-            if has_changed and not any(a in source.name and b in source.name for a, b in self.left_out):
+            if has_changed and not any(re.search(pattern, source.name) for pattern in self.left_out):
                 for listener in listeners:
                     listener(source.name)
 
@@ -144,13 +145,14 @@ def begin(output: Any, code: object) -> None:
 
 
 def reading(source: Any, value: object, tracer: Any) -> None:
+    """Dynamo is making a variable of this `value`."""
     if trace := _current():
         trace.add(source, value)
         # For the globals of a function that came from a pickle or from exec(), older releases guard those of
         # the module with the same name. The two differ without any change.
         own = getattr(tracer, "f_globals", {})
         if type(value) is ModuleType and value.__name__ == own.get("__name__") and vars(value) is not own:
-            trace.left_out.add((source.name, ""))
+            trace.left_out.add(re.escape(source.name))
 
 
 def copying(tensor: object) -> None:
@@ -193,7 +195,8 @@ def own_change(module: object, attribute: str) -> None:
     """This thread is changing an `attribute` of a `module`, or any of them if that is ""."""
     trace = mine.compile[1]
     if trace and id(module) in trace.sources:
-        trace.left_out.add((trace.sources[id(module)].name, attribute))
+        ending = rf"(\._\w+)?(\.|\['){re.escape(attribute)}" if attribute else ""  # as in ._buffers['mean']
+        trace.left_out.add(rf"{re.escape(trace.sources[id(module)].name)}{ending}(?!\w)")
 
 
 # What a value looked like at one moment, and whether a later look shows a change that matters.

@@ -39,9 +39,12 @@ class Compile(Scope):
     under_way = new_list()
 
     def __init__(self) -> None:
-        self.is_beside_threads = threads.has_others()
         self.changed_settings: set[str] = set()
         self.finished_graphs: list[Any] = []
+
+    def begin(self) -> None:
+        self.is_beside_threads = threads.has_others()
+        super().begin()
 
     def meet_a_thread(self) -> None:
         """One of the program's threads is about to start."""

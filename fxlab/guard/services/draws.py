@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey
+from torch.utils import checkpoint
 
 from ..editing.edits import Edits
 from .waits import Holding, TimedLock
@@ -23,6 +24,8 @@ OPERATORS = (
     "poisson random_ randperm rrelu_with_noise rrelu_with_noise_ _sample_dirichlet _standard_gamma uniform_"
 )
 SHARED: Any = torch.default_generator
+# The function behind the non-reentrant checkpoint, and behind the composable one, which skips checkpoint().
+NON_REENTRANT = max(name for name in vars(checkpoint) if name.startswith("_checkpoint_without_reentrant"))
 
 # Each is called with "seed", "save" or "restore", and the seed or the state, just after torch has done that.
 on_call: list[Callable[[str, Any], object]] = []
@@ -30,7 +33,7 @@ on_call: list[Callable[[str, Any], object]] = []
 own_generator: list[Callable[[bool], Any]] = []
 # With shared_generator, the function that makes each draw from the SHARED generator, given draw(generator).
 around_draw: list[Callable[[Callable[[Any], Any]], Any]] = []
-libraries: list[Any] = []  # one, once the kernels are registered
+kernels: list[Any] = []  # the library that holds them, once they are registered
 _registering = TimedLock("another thread's registering of kernels", seconds=5)
 
 
@@ -58,7 +61,7 @@ def apply(edits: Edits) -> None:
 
 def current(is_draw: bool = False) -> Any:
     """Return the generator that this thread draws from."""
-    if mine.copy is not None and libraries:
+    if mine.copy is not None and kernels:
         return mine.copy
     return own_generator[0](is_draw) if own_generator else SHARED
 
@@ -68,6 +71,11 @@ def heard(verb: str, result: Any, argument: Any = None) -> Any:
     for listener in on_call.copy() if mine.copy is None else ():
         listener(verb, result if argument is None else argument)
     return result
+
+
+def in_function_forward() -> bool:
+    """Return whether this is an autograd.Function's forward, where torch turns forward-mode gradients off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def as_bytes(state: torch.Tensor) -> bytes:
@@ -84,21 +92,21 @@ def set_state(generator: Any, state: bytes) -> Any:
 
 def register_kernels() -> None:
     """They stay until uninstall(), because removing one that another thread is running would crash."""
-    if not libraries:
+    if not kernels:
         Holding(_registering).run(_register)
 
 
 def _register() -> None:
-    if libraries:
+    if kernels:
         return
     library = torch.library.Library("aten", "IMPL")
     try:
         for packet in (getattr(torch.ops.aten, name) for name in OPERATORS.split()):
             for overload in packet.overloads():
                 _register_for(getattr(packet, overload), library)
-        libraries.append(library)
+        kernels.append(library)
     finally:
-        if not libraries:  # Ctrl-C has left it half made
+        if not kernels:  # Ctrl-C has left it half made
             library._destroy()
 
 
@@ -114,8 +122,8 @@ def _register_for(operator: Any, library: Any) -> None:
 
 
 def _remove_kernels() -> None:
-    while libraries:
-        libraries.pop()._destroy()
+    while kernels:
+        kernels.pop()._destroy()
 
 
 @functools.cache

@@ -21,6 +21,14 @@ from .scopes import in_forked_child
 from .trace_threads import thread_served
 from .waits import Holding, TimedLock
 
+# Torch restores a global with a plain assignment. Ours is a call, and Ctrl-C can land in a call.
+RESTORING = """\
+_before{name} = None if _guard.in_dynamo() else _guard.{name}.value
+try: ...
+except KeyboardInterrupt:
+    _guard.{name}.value = _before{name}
+    raise"""
+
 _writing = TimedLock("another thread's change to one of torch's globals", seconds=5)
 
 
@@ -105,6 +113,13 @@ def localise(
 def _redirect(variables: dict[str, Variable], node: Any) -> Any:
     """Dynamo, when it reads one of these functions, takes the branch that holds torch's own code."""
     change = functools.partial(_redirect, variables)
+    if isinstance(node, ast.FunctionDef):
+        text = ast.unparse(node)
+        transform_children(node, change)
+        for name in variables:
+            if re.search(rf"(?s)finally:.*\b{name} = ", text):
+                node.body = fill(RESTORING.format(name=name), node.body)
+        return node
     target = node.targets[0] if isinstance(node, ast.Assign) else node
     name = getattr(target, "id", None) or getattr(target, "attr", None)
     if name in variables and isinstance(node, ast.Assign):

@@ -5,7 +5,6 @@ then runs uncompiled and counts towards the recompile limit, as a new value woul
 """
 
 import weakref
-from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
@@ -88,10 +87,9 @@ class Attempt(compiles.Compile):
         return wrap_guarded_code(GuardedCode(code, compiles.never_matching(), compile_id))
 
 
-def attempts(converter: Any, frame: Any) -> Iterator[Attempt]:
+def attempts(converter: Any, frame: Any) -> list[Attempt]:
     count = 1 if frame.f_code in _restless else ATTEMPTS
-    for number in range(1, count + 1):
-        yield Attempt(converter, frame, is_last=number == count)
+    return [Attempt(converter, frame, is_last=number == count) for number in range(1, count + 1)]
 
 
 def has_changed() -> bool:

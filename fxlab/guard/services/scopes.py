@@ -58,6 +58,10 @@ class Scope:
     def of_other_threads(cls) -> list[Self]:
         return [scope for scope in cls.under_way.copy() if not scope.is_mine()]
 
+    def wait(self) -> None:
+        """Wait for as long as beginning this scope takes, and end it at once."""
+        self.run(lambda: None)
+
     def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call a `function` inside this scope. Edited code does the same through templates.inside()."""
         try:

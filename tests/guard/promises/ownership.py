@@ -47,7 +47,7 @@ def what_runs(places):
 
 @contextlib.contextmanager
 def failing(module, is_late):
-    """The patch or service in `module` makes its edits, and then one that does not fit: now, or at an import."""
+    """The patch or service in `module` makes its edits, and then one that does not fit, now or later."""
     real, late = module.apply, next(_late_modules)
 
     def apply(own):
