@@ -70,7 +70,6 @@ SLOW: dict[str, Callable[[Workbench], Results]] = {
     "proxy-unforced": lambda lab: lab.bench(["module-proxy"], 5, workload="attention", slices=0),
     "train-unforced": lambda lab: lab.bench(["none", "warm-up", "first-call-lock", TWO_LENGTHS], 5, slices=0),
     "overhead": lambda lab: lab.gather([Result(lab.study("overhead", sets=6, rounds=60), remedy="guard")]),
-    "generator-costs": lambda lab: lab.gather([Result(lab.study("generator_costs"), remedy="guard")]),
     "versions": lambda lab: _across(RELEASES, lab, lambda there: there.matrix(remedies=["none", "guard"])),
     "bugs": lambda lab: bugs(lab.on(RELEASES[-1])),
     "whole-grid": lambda lab: lab.on(RELEASES[0]).matrix(remedies=[*REMEDIES, SMALL_FIX]),

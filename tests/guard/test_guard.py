@@ -6,10 +6,36 @@ import sys
 import pytest
 from conftest import ROOT, fxlab, run_python
 
-from fxlab import __version__, guard, run
-from fxlab.experiment.hazards import NEEDED_FOR
+from fxlab import __version__, guard, ledger, run
 from fxlab.experiment.scripts import run_script
 
+# For each of the guard's patches, the hazards that it is there to stop.
+NEEDED_FOR = {
+    "tracing_flag": ["compile-vs-call", "compile-vs-compile"],
+    "module_calls": ["trace-vs-module", "trace-vs-call"],
+    "take_turns": ["trace-vs-trace", "cond-vs-compile", "print-vs-export"],
+    "compiling_flag": ["is-compiling-leak"],
+    "node_meta": ["mask-vs-compile"],
+    "shared_generator": ["checkpoint-vs-draw"],
+    "random_state": ["rng-rewind", "rng-restore-lost"],
+    "config_layers": ["config-leak"],
+    "duplicate_compiles": ["duplicate-compile", "accumulated-limit"],
+    "global_settings": ["setting-stuck"],
+    "stale_graphs": ["stale-graph"],
+    "checkpoints": ["recompute-vs-compile"],
+    "limit_per_gpu": ["limit-across-gpus"],
+    "export_isolation": ["call-vs-export"],
+    "anomaly_mode": ["anomaly-leak"],
+    "fullgraph_count": ["fullgraph-count"],
+    "export_load": ["load-vs-load"],
+    "dynamo_flags": ["copy-vs-compile"],
+    "graph_inputs": ["stream-vs-compile"],
+    "triton_autotuner": ["triton-autotuner"],
+    "inductor_kernels": ["caching-autotuner"],
+    "cuda_graphs": ["cudagraph-tls"],
+    "cuda_graph_steps": ["cudagraph-step"],
+    "device_guard": ["device-guard"],
+}
 CASES = [
     f"{path.stem}.{node.name}"
     for path in sorted((ROOT / "tests" / "guard" / "promises").glob("*.py"))
@@ -39,6 +65,12 @@ def test_each_patch_works_alone(runner, patch):
     for hazard in NEEDED_FOR[patch]:
         result = run(hazard, "guard", python=runner.python, remedy_options={"only": [patch]})
         assert result.outcome in ("ok", "unavailable"), (hazard, result.detail, result.tracebacks)
+
+
+@pytest.mark.fast
+def test_the_ledger_names_a_hazard_that_each_patch_is_needed_for():
+    fixed = [entry for entry in ledger.entries() if entry["state"] == "fixed"]
+    assert fixed and all(entry["hazard"] in NEEDED_FOR[entry["patch"]] for entry in fixed)
 
 
 @pytest.mark.fast

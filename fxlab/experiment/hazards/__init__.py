@@ -40,33 +40,6 @@ HAZARDS = {
 }
 # These make fake tensors on GPUs that a host may lack. Where CUDA works, torch would touch the real devices.
 NEED_NO_GPU = ("limit-across-gpus",)
-# For each of the guard's patches, the hazards that it is there to stop.
-NEEDED_FOR = {
-    "tracing_flag": ["compile-vs-call", "compile-vs-compile"],
-    "module_calls": ["trace-vs-module", "trace-vs-call"],
-    "take_turns": ["trace-vs-trace", "cond-vs-compile", "print-vs-export"],
-    "compiling_flag": ["is-compiling-leak"],
-    "node_meta": ["mask-vs-compile"],
-    "shared_generator": ["checkpoint-vs-draw"],
-    "random_state": ["rng-rewind", "rng-restore-lost"],
-    "config_layers": ["config-leak"],
-    "duplicate_compiles": ["duplicate-compile", "accumulated-limit"],
-    "global_settings": ["setting-stuck"],
-    "stale_graphs": ["stale-graph"],
-    "checkpoints": ["recompute-vs-compile"],
-    "limit_per_gpu": ["limit-across-gpus"],
-    "export_isolation": ["call-vs-export"],
-    "anomaly_mode": ["anomaly-leak"],
-    "fullgraph_count": ["fullgraph-count"],
-    "export_load": ["load-vs-load"],
-    "dynamo_flags": ["copy-vs-compile"],
-    "graph_inputs": ["stream-vs-compile"],
-    "triton_autotuner": ["triton-autotuner"],
-    "inductor_kernels": ["caching-autotuner"],
-    "cuda_graphs": ["cudagraph-tls"],
-    "cuda_graph_steps": ["cudagraph-step"],
-    "device_guard": ["device-guard"],
-}
 
 
 def load(hazard: str) -> Callable[..., None]:

@@ -7,7 +7,6 @@ STUDIES = (
     "background",
     "census",
     "fake_gpus",
-    "generator_costs",
     "overhead",
     "same_numbers",
     "schedules",

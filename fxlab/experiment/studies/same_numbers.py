@@ -1,4 +1,4 @@
-"""Do seeded trainers on threads get the losses that each gets alone? The CUDA path has not run on a GPU."""
+"""Do seeded trainers on threads get the losses that each gets alone? It has not run on two GPUs."""
 
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
@@ -45,8 +45,7 @@ def _draw_on_the_cpu(seed: int, device: str, in_step: Barrier) -> list[float]:
 
 def perform(device: str, threads: str) -> dict[str, Any]:
     """`threads` is "have a GPU each", "share a device", or "train, and draw on the CPU"."""
-    # A thread that sets no seed follows a worker's, unless own_rng gives it a stream of its own.
-    set_up("guard", device=device, own_rng=threads.endswith("CPU"))
+    set_up("guard", device=device, own_rng=True)
     if threads == "have a GPU each" and gpu_count() < 2:
         raise Unavailable("needs two GPUs")
     devices = [device if device == "cpu" else f"cuda:{n * (threads == 'have a GPU each')}" for n in range(2)]
@@ -55,7 +54,7 @@ def perform(device: str, threads: str) -> dict[str, Any]:
     with ThreadPoolExecutor(2) as pool:
         runs = [pool.submit(work, seed, devices[seed], in_step) for seed, work in works]
         for error in (run.exception(STEPS * WAIT_SECONDS) for run in runs):
-            if "checkpoints overlapped on cuda" in str(error):
+            if "Give each thread a GPU of its own" in str(error):
                 return {"outcome": "crash", "detail": str(error)}
         together = [run.result() for run in runs]
     if together != alone:

@@ -4,7 +4,8 @@ Torch: before 2.13, the trees exist only on the thread that imported them, and a
 Fails: a second thread's call ends in an assertion. Past it, two threads would share output buffers.
 Change: a thread gets its own trees and recordings at first use. Warming up and recording take a lock,
     because they change the allocator for the whole process. Replays take none.
-Assumes: that is all the state there is. This has not run on a GPU, so a second thread gets a warning.
+Assumes: that is all the state there is. Only two forced races have tested it on a GPU, so a second thread
+    gets a warning.
 """
 
 import ctypes
@@ -55,7 +56,7 @@ def _patch_trees(edits: Edits, trees: Any) -> None:
 def set_up(local: threading.local) -> None:
     """In torch's thread state, which autograd's device thread takes over for each backward."""
     if not hasattr(local, CONTAINERS) and not torch._C._is_key_in_tls(CONTAINERS):
-        warn_once("CUDA graphs on this thread rely on the cuda_graphs patch, which no GPU has run")
+        warn_once("CUDA graphs on this thread rely on the cuda_graphs patch, tested only briefly on a GPU")
         _stash(CONTAINERS, {})
         _stash(LOCKS, defaultdict(threading.Lock))
 

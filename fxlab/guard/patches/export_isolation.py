@@ -5,7 +5,8 @@ Torch: an export replaces those three functions for the whole process, and puts 
 Fails: another thread's min(best, nan) gives NaN. A request to the model, or its state_dict(), gets a
     FakeTensor. A change to one of those lists, or to cudnn.deterministic, is undone.
 Change: the three functions act as Python's own on other threads. A thread that uses the model waits for the
-    export, and raises if it cannot. Only the switches that the export turned are written back.
+    export, unless the export gave it that work, and raises if it cannot. Only the switches that the export
+    turned are written back.
 Assumes: other threads reach the model's weights through the methods in USES, and its lists and dicts by
     reading an attribute during the export: not through its __dict__, or a reference that they took earlier.
     If the program's second thread starts during the export, it waits only for the weights.
@@ -23,7 +24,7 @@ from torch.nn.modules import module as nn_module
 
 from ..editing.edits import Edits
 from ..editing.templates import BODY, inside
-from ..services import threads
+from ..services import hand_overs, threads
 from ..services.scopes import Scope, new_list
 from ..services.turns import Turn
 
@@ -47,6 +48,7 @@ exports = new_list()
 
 
 def apply(edits: Edits) -> None:
+    edits.needs(hand_overs.apply)
     edits.rewrite(
         _trace,
         "_strict_export",
@@ -103,11 +105,17 @@ class Export(Scope):
 
     def begin(self) -> None:
         super().begin()
+        hand_overs.listeners[self] = lambda work: self.is_my_work() or None
         self.add_properties()
 
     def end(self) -> None:
         self.remove_properties()
+        hand_overs.stop_listening(self)
         super().end()
+
+    def is_my_work(self) -> bool:
+        """Whether this thread is exporting, or has been handed work by the code that is being exported."""
+        return self.is_mine() or self in hand_overs.mine.context
 
     def add_properties(self) -> None:
         for cls, name in self.containers:
@@ -149,7 +157,7 @@ def _waiting_property(name: str) -> property:
 
 
 def _is_being_exported(module: Any) -> bool:
-    return any(id(module) in export.module_ids for export in Export.of_other_threads())
+    return any(id(module) in export.module_ids and not export.is_my_work() for export in exports.copy())
 
 
 def wait(module: Any, attribute: str | None = None) -> bool:

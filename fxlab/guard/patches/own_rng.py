@@ -34,7 +34,6 @@ class _Own:
 
     def __init__(self, generator: Any, starter: "_Own | None" = None) -> None:
         self.generator = generator
-        self.starter = starter
         self.numbers: Iterator[int] = itertools.count()  # for the threads that this one starts
         self.is_in_charge = False  # whether it has seeded, saved or restored for itself
         # When it, or else its starter, last did. A new thread cannot go on from a state that was restored.
@@ -170,7 +169,7 @@ def _hear(verb: str, value: object) -> None:
 
 
 def _warn_if_left_behind(own: _Own) -> None:
-    giver = hand_overs.mine.context.get("giver") or own.starter or own
+    giver = hand_overs.mine.context.get("giver", _main)
     # A worker that seeds for itself expects nothing of the others, unless one of them then gives it work.
     latest = giver.wrote_at
     if not own.is_in_charge or own is _main:

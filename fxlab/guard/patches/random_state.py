@@ -3,7 +3,7 @@
 Torch: a compile saves each generator's state and writes it back at the end, to hide its own draws.
 Fails: another thread draws in between, and after the compile draws the same numbers again.
 Change: once other threads exist, a compile draws from a private copy of torch's CPU generator, and never
-    writes the shared one. In the short steps that DRAWERS lists, it draws from a copy of Python's too. With
+    writes the shared one. In the steps that DRAWERS lists, it draws from a copy of Python's too. With
     no other thread, a compile does as plain torch does, and so it always does with a GPU's generator.
 Assumes: beside other threads, a compile draws from Python's generator only in those steps.
 """
@@ -31,12 +31,7 @@ DRAWERS = (
     ("torch._dynamo.variables.functions", "invoke_and_store_as_constant", ""),
     ("torch._dynamo.symbolic_convert", "InstructionTranslatorBase.IMPORT_NAME", ""),
     ("torch._dynamo.utils", "run_node", "node, args"),
-    (
-        "torch.fx.experimental.symbolic_shapes",
-        "PropagateUnbackedSymInts.run_node",
-        "n, self.fetch_args_kwargs_from_env(n)[0]",
-    ),
-    ("torch.autograd.function", "BackwardCFunction.apply", ""),
+    ("torch._dynamo.output_graph", "OutputGraph._call_user_compiler", ""),
 )
 PYTHONS: Any = vars(random)["_inst"]  # the generator behind the `random` module's functions
 # The rest of those functions get their numbers from the first two, by way of that object.

@@ -10,6 +10,8 @@ Assumes: a block makes the same draws on its own thread in both passes; if not, 
     checkpoint saves in an autograd.Function's forward, and restores that very tensor in its backward.
 """
 
+import collections
+import itertools
 import logging
 import sys
 import threading
@@ -30,11 +32,11 @@ from ..services.threads import NO_BACKWARD, backward_pass
 from ..services.waits import Holding, TimedLock
 
 SEED_BYTES = 8  # a state begins with its seed
-NEVER = b""  # stands for a state that will not come
 # Other threads wait for a block's draw only so that they do not get the same numbers. Gradients do not
 # depend on it, so a signal handler that waits for one of those threads costs a second, and nothing else.
 _block_draws = TimedLock(None, seconds=1)
-_users: set[int] = set()  # the threads that have been seen to move the shared generator
+_uses = itertools.count(1)
+_last_use: dict[int, int] = {}  # by thread, the number of its latest draw, seed or restore
 _has_logged = threading.Event()
 
 
@@ -88,13 +90,16 @@ class _Pass:
 
     is_hand_written = False
 
-    def __init__(self, state: bytes, draws_before: int = 0) -> None:
+    def __init__(self, state: bytes, writes: int = 0, draws_before: int = 0) -> None:
         self.state = state  # as this pass has left the generator
+        self.writes = writes  # its seeds and restores
         self.draws = draws_before
         self.backward_pass = backward_pass()
         self.is_over = False
         if threads.has_others():
             draws.register_kernels()
+        self.is_seen = bool(draws.kernels)  # while the program has one thread, no draw is
+        self.seen_from: tuple[bytes, int] | None = None  # its state and writes, if a thread started midway
 
     def begin(self) -> None:
         _mine.passes.append(weakref.ref(self))
@@ -111,15 +116,13 @@ class _Forward(_Pass):
         super().__init__(state)
         self.is_hand_written = is_hand_written
         self.start_states: dict[int, bytes] = {}  # by the number of the draw
-        self.ends: set[int] = set()  # the numbers of draws after which a recompute may stop early
+        self.ends: dict[int, None] = {}  # the numbers of draws after which a recompute may stop early
         self.progress: Callable[[], int] = torch.autograd._get_sequence_nr
         self.last_progress = -1
-        # None if every draw is counted. While the program has one thread no draw is seen, and this is
-        # NEVER. If a thread then starts in the block, it becomes the state from which draws are counted.
-        self.counts_from = None if draws.kernels else NEVER
+        self.saves = collections.deque[Any]()  # weak references to each _Saved of a hand-written one
 
     def before_draw(self, found: bytes) -> bytes:
-        if self.counts_from != NEVER:
+        if self.is_seen:
             self.look_for_an_end()
             if found != self.state:
                 self.start_states[self.draws] = found
@@ -132,7 +135,17 @@ class _Forward(_Pass):
             self.last_progress = self.progress()
             if not self.is_hand_written:
                 self.ends.clear()
-            self.ends.add(self.draws)
+            self.ends[self.draws] = None
+
+    def add_save(self, saved: "_Saved") -> None:
+        """Also forget whatever came before the oldest save that can still be restored."""
+        self.ends[self.draws] = None
+        self.saves.append(weakref.ref(saved))
+        while not (oldest := self.saves[0]()):
+            self.saves.popleft()
+        for by_draw in (self.start_states, self.ends):
+            while by_draw and (first := next(iter(by_draw))) < oldest.start[-1]:
+                del by_draw[first]
 
 
 class _Saved:
@@ -144,8 +157,8 @@ class _Saved:
         self.forward = forward
         self.recompute: _Recompute | None = None
         if forward:
-            self.start = forward.state, forward.draws
-            self.is_counted = forward.counts_from != NEVER
+            self.start = forward.state, forward.writes, forward.draws
+            self.was_seen = forward.is_seen
 
 
 class _Recompute(_Pass):
@@ -154,28 +167,35 @@ class _Recompute(_Pass):
     def __init__(self, forward: _Forward, saved: _Saved) -> None:
         super().__init__(*saved.start)
         self.forward = forward
-        self.counts_from = None if saved.is_counted else forward.counts_from
+        self.is_counting = saved.was_seen  # only the draws that the forward pass counted
         self.has_set_a_state = False
         self.earlier_error = id(sys.exception())
+        self.first_use = 0 if saved.was_seen else next(_uses)
+        if self.is_seen and not saved.was_seen:  # another thread may have drawn while the kernels came
+            draws.set_state(SHARED, self.state)
 
     def before_draw(self, found: bytes) -> bytes:
         wanted = self.state
-        if self.counts_from in (None, self.state):
-            self.counts_from = None
+        self.is_counting |= self.forward.seen_from == (self.state, self.writes)
+        if self.is_counting:
             wanted = self.forward.start_states.get(self.draws, wanted)
             self.draws += 1
         # A block can move the generator past our hooks, as with default_generator.manual_seed, and that must
-        # stand. So until a second thread has been seen to use the generator, a new seed counts as the block's
-        # own. An unseen draw does not: it may be another thread's, under way when the kernels came.
-        may_be_own = self.counts_from is not None or wanted[:SEED_BYTES] != found[:SEED_BYTES]
-        if may_be_own and len(_users) < 2:
+        # stand unless another thread has been seen to use it. An unseen draw that the forward pass did not
+        # have is never the block's: it was under way on another thread when the kernels came.
+        may_be_own = not self.is_counting or wanted[:SEED_BYTES] != found[:SEED_BYTES]
+        if may_be_own and not self._has_another_thread_acted():
             return found
         self.has_set_a_state |= wanted != found
         return wanted
 
+    def _has_another_thread_acted(self) -> bool:
+        me = threading.get_ident()
+        return any(use > self.first_use for thread, use in _last_use.copy().items() if thread != me)
+
     def finish(self) -> None:
         self.is_over = True
-        fits = self.counts_from is not None or self.draws in {self.forward.draws, *self.forward.ends}
+        fits = not self.is_counting or self.draws == self.forward.draws or self.draws in self.forward.ends
         if self.has_set_a_state and not fits and _may_raise(self.earlier_error):
             raise RuntimeError(
                 "fxlab.guard: another thread used the random generator during this checkpoint, and the block "
@@ -200,7 +220,7 @@ def _passes() -> list[Any]:
 
 
 def _draw(draw: Callable[[Any], Any]) -> Any:
-    _users.add(threading.get_ident())
+    _last_use[threading.get_ident()] = next(_uses)
     if _mine.passes and (passes := _passes()):
         return Holding(_block_draws).run(_draw_in_block, draw, passes)
     if _block_draws.users:
@@ -232,7 +252,9 @@ def _hear(verb: str, value: Any) -> None:
         _hear_save(value)
         return
     if draws.kernels:
-        _users.add(threading.get_ident())
+        _last_use[threading.get_ident()] = next(_uses)
+    for each in _passes():
+        each.writes += 1
     if verb == "restore":
         _hear_restore(value)
         return
@@ -244,13 +266,14 @@ def _hear(verb: str, value: Any) -> None:
 def _hear_save(state: torch.Tensor) -> None:
     forward = None
     if draws.in_function_forward():
-        forward = next((each for each in _passes() if each.is_hand_written), None)
+        forward = next((each for each in _passes() if each.is_hand_written and each.is_seen), None)
         if forward is None:
             forward = _Forward(as_bytes(state), is_hand_written=True)
             forward.begin()
-        forward.ends.add(forward.draws)
     if _mine.passes or backward_pass() != NO_BACKWARD:
-        _kept_with(state)["_guard_saved"] = _Saved(forward)
+        saved = _kept_with(state)["_guard_saved"] = _Saved(forward)
+        if forward:
+            forward.add_save(saved)
 
 
 def _hear_restore(state: torch.Tensor) -> None:
@@ -278,12 +301,14 @@ def _kept_with(state: torch.Tensor) -> dict[str, Any]:
 
 def _thread_starts(thread: threading.Thread) -> None:
     """The program's second thread may start in the middle of a block."""
-    if not draws.kernels and draws.mine.copy is None and (passes := _passes()):
+    unseen = [each for each in _passes() if not each.is_seen]
+    if unseen and not threads.is_torchs(thread):
+        state = as_bytes((draws.mine.copy or SHARED).get_state())  # without the draws of a compile
         draws.register_kernels()
-        for each in passes:
-            each.state = as_bytes(SHARED.get_state())
-            if isinstance(each, _Forward):
-                each.counts_from = each.state
+        for each in unseen:
+            each.is_seen = True
+            each.state = state
+            each.seen_from = state, each.writes
 
 
 def _one_operator(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -293,7 +318,7 @@ def _one_operator(call: Callable[..., Any]) -> Callable[..., Any]:
         result = call(*args, **kwargs)
         for each in _passes():
             if each.is_hand_written:
-                each.ends.add(each.draws)
+                each.ends[each.draws] = None
         return result
 
     return run_and_save

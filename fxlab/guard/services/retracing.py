@@ -81,7 +81,7 @@ class Attempt(compiles.Compile):
     def _for_one_call(self, code: CodeType, compile_id: Any) -> Any:
         _restless.add(self.code)
         warn_once(
-            f"another thread keeps changing {min(self.changed)} while {self.code.co_name} compiles, so its "
+            f"something keeps changing {min(self.changed)} while {self.code.co_name} compiles, so its "
             "graph is not kept. Change it before your threads start, or pass it in as a tensor."
         )
         return wrap_guarded_code(GuardedCode(code, compiles.never_matching(), compile_id))

@@ -47,4 +47,4 @@ def case_the_first_second_thread_is_warned_that_no_gpu_has_run_this():
         for _ in range(2):
             in_thread(cudagraph_trees.get_container, 0)
     expected = guard.status()["cuda_graphs"].state == "applied"
-    assert sum("no GPU has run" in str(warning.message) for warning in caught) == expected
+    assert sum("tested only briefly" in str(warning.message) for warning in caught) == expected

@@ -133,11 +133,24 @@ def case_a_call_that_began_before_the_export_waits_too():
     export.__exit__(None, None, None)
 
 
-def case_a_thread_that_the_export_waits_for_gets_an_error():
+def case_a_helper_of_the_exported_code_goes_on_as_on_plain_torch():
+    guard.install()
+    net, counts = Net(), []
+    net.pause = lambda: counts.append(in_thread(lambda: sum(each.numel() for each in net.parameters())))
+    torch.export.export(net, (X,))
+    assert counts == [12] and guard.waits_given_up() == 0
+
+
+def case_any_other_thread_that_the_export_waits_for_gets_an_error():
+    def use_the_model():
+        asked.wait(WAIT)
+        return net.layer(X)
+
     guard.install()
     turns.STALL_SECONDS = 0.2
-    net = Net()
-    net.pause = lambda: in_thread(net.layer, X)
+    net, asked = Net(), threading.Event()
+    using = ThreadPoolExecutor(1).submit(use_the_model)
+    net.pause = lambda: (asked.set(), using.result(WAIT))
     with raises(RuntimeError, "fxlab.guard: another thread is exporting this Linear"):
         torch.export.export(net, (X,))
 

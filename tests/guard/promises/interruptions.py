@@ -46,7 +46,7 @@ def a_compile():
 
 
 def function(x):
-    return x * random.random() + torch.rand(2)
+    return x * torch.rand(2)
 
 
 def a_trace():
@@ -153,3 +153,15 @@ def case_a_draw_and_a_seed():
 
 def case_a_checkpoint_and_its_backward_pass():
     survives_every_interruption(a_checkpoint)
+
+
+def case_a_symbolic_trace():
+    survives_every_interruption(a_trace)
+
+
+def case_a_compile():
+    survives_every_interruption(a_compile, every=12)
+
+
+def case_an_export():
+    survives_every_interruption(an_export, every=12)

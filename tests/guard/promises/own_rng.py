@@ -1,6 +1,8 @@
 import functools
+import gc
 import io
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -223,3 +225,16 @@ def case_a_run_that_saves_and_restores_in_each_worker_resumes_exactly():
         torch.set_rng_state(torch.get_rng_state())  # the main thread resumes too
         second, _ = run(2, states)
     assert [a + b for a, b in zip(first, second, strict=True)] == whole and said == []
+
+
+def case_a_chain_of_threads_keeps_none_of_the_earlier_generators():
+    def beat(count):
+        generators.append(weakref.ref(threading.current_thread()._guard_own))
+        threading.Timer(0, beat, (count - 1,)).start() if count else done.set()
+
+    guard.install(own_rng=True)
+    generators, done = [], threading.Event()
+    threading.Timer(0, beat, (50,)).start()
+    assert done.wait(WAIT)
+    gc.collect()
+    assert sum(generator() is not None for generator in generators) < 10

@@ -16,7 +16,7 @@ from .helpers import WAIT, a_compile, busy_company, compiled, guards_warnings, i
 
 def seeded_program(in_the_compile=int):
     def drawing_backend(graph, inputs):
-        torch.rand(3)
+        torch.rand(3), random.choice(range(9))
         in_the_compile()
         return graph.forward
 

@@ -367,6 +367,45 @@ def case_a_thread_that_starts_between_the_passes_is_seen():
     assert is_right(FORMS[1], block, lambda: others.append(stranger()))
 
 
+def case_blocks_from_before_the_first_thread_each_replay_their_own_draws():
+    def draws_between_two_recomputes(gradient):
+        others[0](draw)
+
+    def seeds_directly(x):
+        torch.default_generator.manual_seed(7)
+        return dropout(x, 0.2)
+
+    def three_blocks(_, x):
+        x = FORMS[2](dropout, FORMS[2](seeds_directly, FORMS[2](dropout, x)))
+        x.register_hook(draws_between_two_recomputes)
+        return FORMS[2](lambda x: dropout(x, 0.1), x)
+
+    guard.install()
+    others = []
+    assert is_right(three_blocks, None, lambda: others.append(stranger()))
+
+
+def case_a_block_may_fork_the_generator_and_then_start_its_helper():
+    def block(x):
+        with torch.random.fork_rng(devices=[]):
+            x = dropout(x, 0.2)
+        return dropout(x * pool.submit(torch.rand, 64).result(WAIT), 0.2)
+
+    guard.install()
+    pool = ThreadPoolExecutor(1)
+    assert is_right(FORMS[1], block)
+
+
+def case_forward_passes_with_no_backward_do_not_pile_up():
+    guard.install()
+    other, x = stranger(), torch.ones(4, requires_grad=True)
+    tracemalloc.start()
+    for _ in range(300):
+        other(draw)
+        y = FORMS[2](dropout, x)
+    assert y.grad_fn and tracemalloc.get_traced_memory()[0] < 500_000  # 300 states take 1,500,000 bytes
+
+
 def case_a_draw_that_no_kernel_saw_does_not_spoil_a_gradient():
     """So it is for a draw that is under way when the kernels are registered, in a process's first step."""
 
