@@ -3,13 +3,16 @@
 Those in own_rng/ seed or restore beside another thread, and need that option.
 """
 
+import json
 import os
+import sys
 
 import anyio
 import pytest
-from conftest import ROOT, release
+from conftest import ROOT, fxlab, release, run_python
 
 from fxlab.experiment.scripts import run_script
+from fxlab.processes.runner import runner_for
 
 SCRIPTS = ROOT / "tests" / "guard" / "scripts" / "generators"
 KEEP, FIX, NEED_OWN_RNG = (
@@ -76,3 +79,18 @@ def test_own_rng_warns_when_it_keeps_a_seed_from_the_thread_that_draws(name):
 def test_a_compile_or_a_trace_beside_a_worker(each_torch, name):
     result = run(name, "guard", each_torch)
     assert result.outcome == "ok", (result.detail, result.tracebacks)
+
+
+def test_checkpoints_on_a_real_gpu():
+    if not runner_for().environment["gpus"]:
+        pytest.skip("needs a GPU")
+    script = SCRIPTS.parent / "on_a_gpu.py"
+    plain = json.loads(run_python(sys.executable, script).stdout)
+    guarded = json.loads(fxlab("exec", script).stdout)
+    differences = {
+        "cpu_mask_beside_a_prefetcher": ["right"],
+        "another_seed": ["raises"],
+        "another_checkpoint": ["raises"],
+    }
+    assert {name for name in plain if plain[name] != ["right"]} == {*differences, "another_plain_draw"}
+    assert guarded == plain | differences
