@@ -336,10 +336,11 @@ def test_a_seed_through_the_generators_own_method_is_seen(script):
     ]
 
 
-def test_a_stance_and_the_conv_and_rnn_precisions_are_settings_too():
-    (result,) = check([str(SCRIPTS / "settings_that_overlap.py")], as_is=True)
+def test_a_stance_and_the_conv_and_rnn_precisions_are_settings_too(each_torch):
+    (result,) = check([str(SCRIPTS / "settings_that_overlap.py")], as_is=True, python=each_torch.python)
     left = [found["what"].partition(" back")[0].split()[-1] for found in result.findings]
     assert (found_in(result), left) == ({("setting-left", None)}, ["stance", "conv", "rnn"])
+    assert result.errors == []
 
 
 def test_a_block_around_the_workers_whole_lives_is_meant_for_their_compiles(script):

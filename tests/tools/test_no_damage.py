@@ -4,6 +4,7 @@ import pytest
 from conftest import ROOT, fxlab
 
 from fxlab import load
+from fxlab.tools.check import runs
 from fxlab.tools.check.runs import check
 
 SCRIPTS = ROOT / "tests" / "tools" / "scripts"
@@ -19,7 +20,8 @@ STALE = """
 """
 
 
-def test_a_job_saves_no_wrong_gradient_and_a_guard_that_did_nothing_is_untested(tmp_path):
+def test_a_job_saves_no_wrong_gradient_and_a_guard_that_did_nothing_is_untested(tmp_path, monkeypatch):
+    monkeypatch.setattr(runs, "STOP_SECONDS", 3)  # the job's loader never ends once its trainer has raised
     (result,) = check([str(SCRIPTS / "resumes_from_its_output.py")], folder=tmp_path)
     assert not (tmp_path / "model.txt").exists()
     assert ([each["kind"] for each in result.findings], result.errors) == (["checkpoint-mismatch"], [])

@@ -215,6 +215,10 @@ def _wait(job: Job, path: Path, seconds: float | None, tell: Callable[[str], Non
         if _stacks(path):
             time.sleep(0.5)  # for the rest of them
             return "hang"
+        if path.with_suffix(
+            ".raised"
+        ).exists():  # other threads may wait for ever for the one that we stopped
+            end = min(end, time.monotonic() + STOP_SECONDS)
         if time.monotonic() > end:
             return "time"
         if elapsed % PROGRESS_SECONDS == 0:

@@ -122,8 +122,8 @@ def listen(watcher: Watcher, holds: Holds | None) -> None:
         name = f"the precision of {backend} {operator}"
         return matmul if operator == "matmul" else _Setting(name, read, watcher, holds)
 
-    def write_precision(original: Any, backend: str, operator: str, value: str) -> None:
-        precision_of(backend, operator).write(original, backend, operator, value)
+    def write_precision(original: Any, backend: str, operator: str, *args: Any, **kwargs: Any) -> None:
+        precision_of(backend, operator).write(original, backend, operator, *args, **kwargs)
 
     for setter in setters:
         original, name = getattr(torch._C, setter), setter.removeprefix("_set_")

@@ -117,6 +117,7 @@ class Watcher:
         self.report(kind, what, **more)
         rules = os.environ.get(ACCEPT_VARIABLE, "").splitlines()
         if HOLD_VARIABLE in os.environ and not is_accepted({"kind": kind, **more}, rules):
+            self.record.first.with_suffix(".raised").touch()  # tells the check to end the run soon
             raise RuntimeError(f"{STOPPED}: it {what}")
 
     def report(

@@ -24,7 +24,5 @@ if not os.path.exists("started"):
     open("started", "w").close()
     done = threading.Event()
     threading.Thread(target=load_batches).start()
-    try:
-        train()
-    finally:
-        done.set()
+    train()
+    done.set()

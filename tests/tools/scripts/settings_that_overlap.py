@@ -31,3 +31,5 @@ for block in (
         entered.wait(60)
     leave.set()
     thread.join(60)
+torch.compiler.set_stance("default")
+torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))  # a compile writes the precisions back
