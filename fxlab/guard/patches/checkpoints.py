@@ -14,7 +14,6 @@ import threading
 import weakref
 from typing import Any
 
-from torch._C._dynamo import eval_frame
 from torch.utils import checkpoint
 
 from ..editing.edits import Edits
@@ -25,37 +24,27 @@ ENDING = "try: ...\nexcept BaseException:\n gen.close()\n raise"
 
 # By thread, its checkpoints. Each is freed by its backward pass, or together with its output.
 _awaiting: dict[int, set[weakref.ref[Any]]] = {}
-_is_fixed = threading.Event()
-_reorder = eval_frame._set_lru_cache  # type: ignore[attr-defined]
 
 
 def apply(edits: Edits) -> None:
     edits.needs(compiles.apply)
     # Afterwards, since a checkpoint may begin during the compile, and the graph enters the cache only then.
-    edits.listen(compiles.on_result, lambda result, frame: fix_the_order())
+    edits.listen(compiles.on_result, lambda result, frame: look_for_overlap())
     edits.rewrite(
-        checkpoint, "_CheckpointFrame.__init__", {BODY: "_guard.checkpoints.fix_the_order(self)\n..."}
+        checkpoint, "_CheckpointFrame.__init__", {BODY: "_guard.checkpoints.look_for_overlap(self)\n..."}
     )
     if "gen" in checkpoint.checkpoint.__wrapped__.__code__.co_varnames:
         edits.rewrite(checkpoint, "checkpoint", {"ret = function(*args, **kwargs)": ENDING})
     edits.described.append("turns off the reordering of dynamo's cache, once threads' checkpoints overlap")
-    edits.on_undo(_free_the_order)
 
 
-def fix_the_order(new_checkpoint: object = None) -> None:
+def look_for_overlap(new_checkpoint: object = None) -> None:
     # Autograd's device thread recomputes for the others.
-    if _is_fixed.is_set() or threads.is_torchs(threading.current_thread()):
+    if compiles.order_is_fixed.is_set() or threads.is_torchs(threading.current_thread()):
         return
     me = threading.get_ident()
     if new_checkpoint is not None:
         mine = _awaiting.setdefault(me, set())
         mine.add(weakref.ref(new_checkpoint, mine.discard))  # a WeakSet's own callback would swallow Ctrl-C
     if any(theirs for thread, theirs in _awaiting.copy().items() if thread != me):
-        _is_fixed.set()
-        _reorder(False)
-
-
-def _free_the_order() -> None:
-    if _is_fixed.is_set():
-        _is_fixed.clear()
-        _reorder(True)
+        compiles.fix_the_order()

@@ -1,9 +1,11 @@
 """A thread that waited for a compile uses its result, where torch would compile the same graph again.
 
-Torch: dynamo looks in its cache before it takes its lock, and not after.
+Torch: dynamo looks in its cache before it takes its lock, and not after. A look can also miss a graph that
+    another thread's call moves to the front of the cache meanwhile.
 Fails: two threads miss together and both compile. The duplicates use up the recompile limit, and new
     shapes then silently run in eager mode.
-Change: after the wait, run the other thread's graph if dynamo's guards for it pass on this call.
+Change: after the wait, run the other thread's graph if dynamo's guards for it pass on this call. Once a
+    thread has missed a graph of its own, which is sure proof of the second race, the cache keeps its order.
 Assumes: a graph whose guards pass, from the same backend, is one that the cache would have served.
 """
 
@@ -50,15 +52,19 @@ def announce(result: Any, converter: Any, frame: Any) -> Any:
 
 
 def reuse(converter: Any, frame: Any) -> Any:
-    """Another thread's graph, if dynamo would have taken it from the cache had it looked just now."""
+    """A stored graph, if dynamo would have taken it from the cache had it looked just now."""
     me, code = weakref.ref(threading.current_thread()), frame.f_code
     cached = [(code, entry.backend, entry) for entry in eval_frame._debug_get_cache_entry_list(code)]
     waited = compiles.WholeCompile.mine()
-    for original, backend, graph in (waited.finished_graphs if waited else []) + cached:
+    if not (waited and waited.is_beside_threads):
+        return None
+    for original, backend, graph in waited.finished_graphs + cached:
         thread, its_region = _origins.get(graph.guard_manager, (me, None))
-        if thread == me or its_region != cache_region() or original is not code or converter._export:
+        if its_region != cache_region() or original is not code or converter._export:
             continue
         if backend == _backend(converter) and graph.guard_manager.check(frame.f_locals):
+            if thread == me:
+                compiles.fix_the_order()
             return _used_once(graph)
     return None
 

@@ -22,6 +22,8 @@ around_compile: list[Callable[[], Scope]] = []
 on_result: list[Callable[[Any, Any], object]] = []
 # The part of dynamo's cache that this compile is for. Earlier releases of torch have only one.
 cache_region = getattr(eval_frame, "get_eval_frame_isolate_recompiles_id", lambda: -1)
+order_is_fixed = threading.Event()
+_set_reordering = eval_frame._set_lru_cache  # type: ignore[attr-defined]
 
 
 def apply(edits: Edits) -> None:
@@ -31,6 +33,19 @@ def apply(edits: Edits) -> None:
     edits.rewrite(*entry, {"self._torchdynamo_orig_backend(": "_guard.compiles.finish(..., frame)"})
     edits.rewrite(*entry, {"with compile_lock": inside("compiles.WholeCompile()", "_compile_scope")})
     edits.rewrite(*entry, {BODY: "if _result := _guard.compiles.look_at(frame): return _result\n..."})
+    edits.on_undo(_free_the_order)
+
+
+def fix_the_order() -> None:
+    """Stop dynamo from moving the graph that was used last to the front of its cache."""
+    order_is_fixed.set()
+    _set_reordering(False)
+
+
+def _free_the_order() -> None:
+    if order_is_fixed.is_set():
+        order_is_fixed.clear()
+        _set_reordering(True)
 
 
 class Compile(Scope):
