@@ -1,1 +1,1 @@
-"""The incident's workload: a DFlash drafter (arXiv 2602.06036). No CUDA path here has run on a GPU."""
+"""The incident's workload: a DFlash drafter (arXiv 2602.06036). It has run on one GPU, but not on several."""

@@ -1,4 +1,4 @@
-"""Two threads share one autotuned Triton kernel. The CUDA path has not run on a GPU."""
+"""Two threads share one autotuned Triton kernel."""
 
 import importlib.util
 import os

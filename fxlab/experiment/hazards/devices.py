@@ -66,7 +66,7 @@ def _thread_state(stage: Stage) -> None:
 
 
 def _real_graphs(stage: Stage) -> None:
-    """The bystander records and replays in the middle of the holder's step. This has not run on a GPU."""
+    """The bystander records and replays in the middle of the holder's step."""
     pending: list[Any] = []
 
     @torch.compiler.disable

@@ -57,7 +57,7 @@ def anomaly_leak(stage: Stage) -> None:
 
 
 def rng_restore_lost(stage: Stage) -> None:
-    """Checkpointing restores CUDA's generator to replay dropout. The CUDA path has not run on a GPU."""
+    """Checkpointing restores CUDA's generator to replay dropout."""
 
     def replays() -> bool:
         state, first = torch.cuda.get_rng_state(), torch.rand(4, device=stage.device)

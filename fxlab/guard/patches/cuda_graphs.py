@@ -4,7 +4,7 @@ Torch: before 2.13, the trees exist only on the thread that imported them, and a
 Fails: a second thread's call ends in an assertion. Past it, two threads would share output buffers.
 Change: a thread gets its own trees and recordings at first use. Warming up and recording take a lock,
     because they change the allocator for the whole process. Replays take none.
-Assumes: that is all the state there is. Only two forced races have tested it on a GPU, so a second thread
+Assumes: that is all the state there is. Only one forced race has tested it on a GPU, so a second thread
     gets a warning.
 """
 
