@@ -4,7 +4,7 @@ BIN := .venv/bin
 IDENTITY := import sys; print(sys.base_prefix, *sys.version_info[:2])
 PYTEST := $(BIN)/pytest --numprocesses auto --dist loadgroup --no-loadscope-reorder
 
-.PHONY: report lab test-fast test test-all lint record notebooks setup
+.PHONY: report lab test-fast test test-all lint record notebooks setup setup-real-stacks
 
 report: setup
 	$(BIN)/fxlab report $(ARGS)
@@ -18,7 +18,7 @@ test-fast: setup
 test: setup
 	$(PYTEST) $(ARGS)
 
-test-all: setup
+test-all: setup-real-stacks
 	$(PYTEST) -m "" $(ARGS)
 
 lint: setup
@@ -38,6 +38,9 @@ ifneq ($(shell $(PYTHON) -c '$(IDENTITY)'),$(shell cat .venv/installed 2>/dev/nu
 endif
 
 setup: .venv/installed
+
+setup-real-stacks: setup
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[dev,real-stacks]'
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))' 2>/dev/null || \

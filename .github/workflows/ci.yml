@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        part: [installed_torch, other_torch]
+        part: [installed_torch, other_torch, real_stacks]
     steps:
       - uses: actions/checkout@v7
       - uses: actions/setup-python@v7

@@ -1,0 +1,25 @@
+"""A PEFT model exports to the graph that plain torch gives, alone and beside an idle thread."""
+
+import threading
+
+import torch
+from parts import TIMEOUT, TOKENS, language_model, with_lora
+
+import fxlab.guard
+
+
+def export():
+    torch.manual_seed(0)
+    model = with_lora(language_model()).eval()
+    program = torch.export.export(model, (TOKENS,), {"return_dict": False})
+    logits = program.module()(TOKENS, return_dict=False)[0]
+    torch.testing.assert_close(logits, model(TOKENS).logits)
+    return str(program.graph), list(program.state_dict), logits.tolist(), torch.get_rng_state().tolist()
+
+
+plain = export()
+
+fxlab.guard.install(strict=True)
+assert export() == plain
+threading.Thread(target=threading.Event().wait, args=[TIMEOUT], daemon=True).start()
+assert export() == plain
