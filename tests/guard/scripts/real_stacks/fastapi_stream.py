@@ -23,11 +23,12 @@ SEED, TOKENS_AT_A_TIME = 7, 4
 
 
 def answer(model, seed):
-    torch.manual_seed(seed)
-    token = torch.zeros(1, dtype=torch.long)
-    for _ in range(3 * TOKENS_AT_A_TIME):
-        token = torch.multinomial(model(token)[0], 1)
-        yield f"{token.item()}\n"
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        token = torch.zeros(1, dtype=torch.long)
+        for _ in range(3 * TOKENS_AT_A_TIME):
+            token = torch.multinomial(model(token)[0], 1)
+            yield f"{token.item()}\n"
 
 
 def make_app(model):
@@ -48,6 +49,7 @@ def make_app(model):
             for _ in range(3 * TOKENS_AT_A_TIME):
                 await asyncio.wait_for(allowed.acquire(), TIMEOUT)
                 yield await anext(tokens)
+            await anext(tokens, None)  # this ends its fork_rng
 
         return StreamingResponse(when_allowed())
 
@@ -101,7 +103,9 @@ def streamed_answer():
         tokens += read_on()
         may_finish.set()
         assert scores.result(TIMEOUT).json() == MODEL(torch.arange(5)).tolist()
-        return tokens + read_on()
+        tokens += read_on()
+        assert list(lines) == []
+        return tokens
 
 
 serial = list(map(int, answer(MODEL, SEED)))
