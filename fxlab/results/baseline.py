@@ -22,7 +22,6 @@ SUBJECT = (
     "claim",
     "job",
     "file",
-    "line",
     "remedy",
     "arm",
     "form",

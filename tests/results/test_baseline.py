@@ -46,6 +46,14 @@ def test_an_outcome_a_verdict_a_repeat_and_a_set(tmp_path):
     ]
 
 
+def test_a_failure_that_only_moves_within_its_log_is_no_change(tmp_path):
+    """Another torch has other frames, so the tracebacks before it have another length."""
+    failure = {"file": "/tmp/first/race.log", "line": 12, "verdict": "thread-bug"}
+    put(tmp_path, "triage", made(failure))
+    moved = {**failure, "file": "/tmp/second/race.log", "line": 14}
+    assert changes(tmp_path, "2.12.1", triage=made(moved)) == []
+
+
 def test_the_same_release_counts_or_else_the_last_that_ran(tmp_path):
     put(tmp_path, "race", made(RACE, created="2027-01-02"))
     put(tmp_path, "race", made(FIXED, torch="2.16.0", created="2027-01-01"))
