@@ -1,5 +1,6 @@
 """Verdicts beyond the samples, bad files, limits, views and the command."""
 
+import ast
 import bz2
 import csv
 import gzip
@@ -15,6 +16,7 @@ import tracemalloc
 import zipfile
 
 import pytest
+from conftest import ROOT
 from log_forms import LOGS, sample, single_tracebacks
 
 from fxlab.tools.triage import command, reader, tracebacks, triage
@@ -570,3 +572,25 @@ def test_a_zip_of_a_folder_that_holds_one_log_is_that_log(tmp_path):
         archive.writestr("__MACOSX/logs/._run.log", "a Mac adds this")
         archive.writestr("logs/run.log", VICTIM)
     assert [found.verdict for found in triage(tmp_path / "logs.zip")] == ["thread-bug"]
+
+
+def guards_messages():
+    """The start of each message in the guard's source that names the guard, and whether it is raised."""
+    for path in sorted((ROOT / "fxlab" / "guard").rglob("*.py")):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        raised = {part for node in nodes if isinstance(node, ast.Raise) for part in ast.walk(node)}
+        for node in nodes:
+            if isinstance(node, ast.Constant) and str(node.value).startswith("fxlab.guard: "):
+                yield node.value, node in raised
+
+
+def test_the_guards_errors_are_thread_bugs_and_its_warnings_are_no_failures(read):
+    messages = dict(guards_messages())
+    assert set(messages.values()) == {True, False}
+    for text, is_raised in messages.items():
+        log = (
+            printed(f"RuntimeError: {text}", THREAD, WORK)
+            if is_raised
+            else f"{text}\nRuntimeWarning: {text}\n"
+        )
+        assert [found.verdict for found in read(log)] == ["thread-bug"] * is_raised, text

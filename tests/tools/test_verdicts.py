@@ -62,6 +62,13 @@ def test_a_failure_of_the_guarded_run_alone_comes_first_and_the_guard_is_not_adv
 
 
 @pytest.mark.fast
+@pytest.mark.parametrize(("hazards", "is_late"), [(["compile-vs-call"], True), ([], False)])
+def test_an_error_of_the_guards_own_is_not_put_down_to_a_late_install(hazards, is_late):
+    advice = verdicts.judge({"as-is": run({**RACE, "hazards": hazards}, guarded=True)})["advice"]
+    assert ("installed before any thread" in str(advice), "one lock" in advice[-1]) == (is_late, True)
+
+
+@pytest.mark.fast
 def test_a_seed_clash_gets_one_line_to_paste_and_it_has_own_rng():
     assert re.findall(r"install\(.*?\)", str(judged(run(RACE, SEED), run(SEED)).advice)) == [
         "install(own_rng=True)"

@@ -21,8 +21,8 @@ def advise(findings: list[Finding], runs: Runs) -> list[str]:
             continue
         if is_curable and not run["guarded"]:
             steps.insert(0, say.APPLY_EVERY_PATCH if run["guards"] else say.ADD_THE_GUARD)
-        elif is_always_cured and finding["run"] == "as-is":
-            steps.append(say.INSTALL_SOONER)
+        elif is_always_cured and finding["run"] == "as-is" and finding.get("hazards") != []:
+            steps.append(say.INSTALL_SOONER)  # an error with no hazard, such as the guard's own, is not cured
         if finding["run"] == [*runs][-1] and (run["guarded"] or not is_always_cured):
             steps.append(say.OWN_GENERATOR[generator] if generator else say.EXPLANATIONS[kind].way_around)
     return [

@@ -23,8 +23,9 @@ ADD_THE_GUARD = (
     "Run this line before your threads start, in each process: `import fxlab.guard; fxlab.guard.install()`"
 )
 ADD_OWN_RNG = (
-    "Give each thread a generator of its own, and check that with `--own-rng`. Run this line before your "
-    "threads start, in each process: `import fxlab.guard; fxlab.guard.install(own_rng=True)`"
+    "Give each thread a generator of its own, seed it with `torch.manual_seed`, and check that with "
+    "`--own-rng`. Run this line before your threads start, in each process: "
+    "`import fxlab.guard; fxlab.guard.install(own_rng=True)`"
 )
 APPLY_EVERY_PATCH = "The job's own guard lacks some patches. Call its `install()` with no `only` or `skip`."
 INSTALL_SOONER = "The job has the guard by its end. Make sure that it is installed before any thread starts."
