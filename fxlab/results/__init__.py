@@ -138,12 +138,9 @@ class Results(list[Result]):
 
         return pandas.DataFrame([result.scalars() for result in self])
 
-    def document(self) -> dict[str, Any]:
-        return {"format": FORMAT, **self.header, "environment": self.environment, "results": list(self)}
-
     def to_json(self) -> str:
         """One result on each line: small, and a diff shows which one changed."""
-        head = json.dumps({key: value for key, value in self.document().items() if key != "results"})
+        head = json.dumps({"format": FORMAT, **self.header, "environment": self.environment})
         rows = ",\n".join(json.dumps(result) for result in self)
         return f'{head[:-1]}, "results": [\n{rows}\n]}}\n'
 

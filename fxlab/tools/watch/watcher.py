@@ -142,7 +142,6 @@ class Watcher:
             "culprit_submitted_at": span.submitted_at if span and not has_ended else None,
             "culprit_was_in": span and span.what + span.within,
             "culprit_stack": span and "".join(traceback.format_list(span.stack)),
-            "certain": bool(span and holder),
             **more,
         }
         alike = [earlier for earlier in self.failures if earlier["kind"] == kind]
