@@ -39,6 +39,12 @@ def test_every_try_it_has_code_that_is_tested():
     assert found == [(number, True) for number in SHOWS]
 
 
+@pytest.mark.fast
+@pytest.mark.parametrize("number", SHOWS)
+def test_a_try_it_names_the_cells_that_it_needs(number):
+    assert "needs only the first two code cells" in cells(number)[-2].source
+
+
 @pytest.mark.parametrize("number", [pytest.param(number, marks=TIERS.get(number, [])) for number in SHOWS])
 def test_try_it(number, tmp_path):
     set_up = [cell for cell in cells(number) if cell.cell_type == "code"][:2]
