@@ -131,8 +131,12 @@ def install(
 
 def uninstall() -> None:
     """Put back everything that install() changed. Call uninstall() while no other thread uses torch."""
-    _first_copy()._remove(list(status()))
-    sys.modules.pop(_FIRST_COPY, None)
+    first, names = _first_copy(), list(status())
+    try:
+        first._remove(names)
+    finally:
+        first._remove(names)  # if Ctrl-C cut that short, half a patch must not stay
+        sys.modules.pop(_FIRST_COPY, None)
 
 
 def status() -> dict[str, PatchStatus]:

@@ -1,4 +1,4 @@
-"""With no option, other people's libraries give on threads the numbers of a serial run on plain torch."""
+"""With own_rng, other people's libraries give on threads the numbers of a serial run on plain torch."""
 
 import json
 
@@ -53,11 +53,11 @@ print(json.dumps(sorted([trial.params["rate"], trial.value] for trial in study.t
 
 @pytest.mark.parametrize(("job", "workers"), [(GPT2, 3), (OPTUNA, 3)], ids=["gpt-2", "optuna"])
 def test_threads_equal_the_serial_run(job, workers):
-    def numbers(workers, remedy):
-        result = run_script(job.format(workers=workers), remedy, timeout=180)
+    def numbers(workers, remedy, **options):
+        result = run_script(job.format(workers=workers), remedy, timeout=180, remedy_options=options)
         assert result.outcome == "ok", (result.detail, result.tracebacks)
         return json.loads(result.printed.splitlines()[-1])
 
     serial = numbers(1, "none")
-    assert numbers(workers, "guard") == serial
+    assert numbers(workers, "guard", own_rng=True) == serial
     assert numbers(workers, "none") != serial

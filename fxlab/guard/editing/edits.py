@@ -63,6 +63,7 @@ class Edits:
         self.made: list[Edit] = []
         self.needed: set[str] = set()  # other owners, by name
         self.described: list[str] = []  # changes that are not edits, in words
+        self.is_leaving = False
         self._undo_steps: list[Callable[[], object]] = []
         owners[name] = self
 
@@ -106,10 +107,11 @@ class Edits:
 
     def listen(self, listeners: list[Any], listener: object) -> None:
         """Keep a `listener` in one of a service's lists."""
+        self.on_undo(lambda: listener in listeners and listeners.remove(listener))
         listeners.append(listener)
-        self.on_undo(functools.partial(listeners.remove, listener))
 
     def on_undo(self, step: Callable[[], object]) -> None:
+        """Have undo() take this `step`. After a Ctrl-C it may take it twice."""
         self._undo_steps.append(step)
 
     def once_imported(self, module: str, patch: Callable[[Any], object]) -> None:
@@ -143,23 +145,29 @@ class Edits:
                 owner.on_failure(why)
 
     def undo(self) -> None:
-        """Take these edits out, with the services that nobody needs any more."""
-        if owners.get(self.name) is self:
-            del owners[self.name]
+        """Take these edits out, with the services that nobody needs any more.
+
+        The owner stays listed until the end, so that a call which Ctrl-C cuts short can be made again.
+        """
+        self.is_leaving = True
         for edit in self.made:
             with contextlib.suppress(CannotApply):  # someone else has put code of their own there since
                 _rebuild(edit.place)
         while self._undo_steps:
-            self._undo_steps.pop()()
+            self._undo_steps[-1]()
+            self._undo_steps.pop()
         for name in sorted(self.needed):
-            is_needed = any(name in owner.needed for owner in owners.values())
+            is_needed = any(name in owner.needed and not owner.is_leaving for owner in owners.values())
             if name in owners and not owners[name].on_failure and not is_needed:
                 owners[name].undo()
+        if owners.get(self.name) is self:
+            del owners[self.name]
 
 
 def edits_of(place: object) -> list[Edit]:
     """Return the edits that exist for a `place`, in the order in which they apply."""
-    return [edit for _, owner in sorted(owners.items()) for edit in owner.made if edit.place == place]
+    staying = [owner for _, owner in sorted(owners.items()) if not owner.is_leaving]
+    return [edit for owner in staying for edit in owner.made if edit.place == place]
 
 
 def _rebuild(place: Attribute | functions.Function) -> None:

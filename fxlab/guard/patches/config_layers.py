@@ -93,10 +93,10 @@ def _layers(entry: Any) -> list[_Layer]:
 
 
 def _flatten() -> None:
-    while _layered:
-        entry = _layered.pop()
+    for entry in _layered:
         object.__setattr__(entry, "__class__", _ConfigEntry)
         vars(entry).pop("layers", None)
+    _layered.clear()
 
 
 def _visible(entry: Any) -> _Layer | None:

@@ -151,6 +151,8 @@ def _waiting_property(name: str) -> property:
         vars(module)[name] = value
 
     def delete(module: Any) -> None:
+        if name not in vars(module):
+            raise AttributeError(name)
         del vars(module)[name]
 
     return property(read, write, delete)
@@ -179,10 +181,15 @@ def wait(module: Any, attribute: str | None = None) -> bool:
 @contextlib.contextmanager
 def backends_off() -> Iterator[None]:
     before = {name: getattr(torch._C, f"_get_{name}_enabled")() for name in SWITCHES}
-    for name in SWITCHES:
-        getattr(torch._C, f"_set_{name}_enabled")(False)
     try:
+        _set_switches(dict.fromkeys(SWITCHES, False))
         yield
-    finally:
-        for name, enabled in before.items():
-            getattr(torch._C, f"_set_{name}_enabled")(enabled)
+        _set_switches(before)
+    except BaseException:  # which includes a Ctrl-C in the line above
+        _set_switches(before)
+        raise
+
+
+def _set_switches(values: dict[str, bool]) -> None:
+    for name, enabled in values.items():
+        getattr(torch._C, f"_set_{name}_enabled")(enabled)

@@ -151,13 +151,13 @@ class _Forward(_Pass):
 class _Saved:
     """Kept with a saved state: where each pass had left the generator, and which one can be replayed."""
 
-    def __init__(self, forward: _Forward | None) -> None:
+    def __init__(self, forward: _Forward | None, state: torch.Tensor) -> None:
         self.states = {weakref.ref(each): each.state for each in _passes()}
         self.backward_pass = backward_pass()
         self.forward = forward
         self.recompute: _Recompute | None = None
         if forward:
-            self.start = forward.state, forward.writes, forward.draws
+            self.start = as_bytes(state), forward.writes, forward.draws
             self.was_seen = forward.is_seen
 
 
@@ -271,7 +271,7 @@ def _hear_save(state: torch.Tensor) -> None:
             forward = _Forward(as_bytes(state), is_hand_written=True)
             forward.begin()
     if _mine.passes or backward_pass() != NO_BACKWARD:
-        saved = _kept_with(state)["_guard_saved"] = _Saved(forward)
+        saved = _kept_with(state)["_guard_saved"] = _Saved(forward, state)
         if forward:
             forward.add_save(saved)
 
@@ -363,7 +363,7 @@ class Block(Scope):
             self.forward = _Forward(as_bytes(state), is_hand_written=False)
             self.forward.progress = lambda: len(self.saved_tensors)
             self.forward.begin()
-        _kept_with(state)["_guard_saved"] = _Saved(self.forward)
+        _kept_with(state)["_guard_saved"] = _Saved(self.forward, state)
         return state
 
     def end(self) -> None:

@@ -44,8 +44,8 @@ def fix_the_order() -> None:
 
 def _free_the_order() -> None:
     if order_is_fixed.is_set():
-        order_is_fixed.clear()
         _set_reordering(True)
+        order_is_fixed.clear()
 
 
 class Compile(Scope):

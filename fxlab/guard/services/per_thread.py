@@ -116,9 +116,9 @@ def _redirect(variables: dict[str, Variable], node: Any) -> Any:
     if isinstance(node, ast.FunctionDef):
         text = ast.unparse(node)
         transform_children(node, change)
-        for name in variables:
-            if re.search(rf"(?s)finally:.*\b{name} = ", text):
-                node.body = fill(RESTORING.format(name=name), node.body)
+        for variable in variables:
+            if re.search(rf"(?s)finally:.*\b{variable} = ", text):
+                node.body = fill(RESTORING.format(name=variable), node.body)
         return node
     target = node.targets[0] if isinstance(node, ast.Assign) else node
     name = getattr(target, "id", None) or getattr(target, "attr", None)

@@ -2,7 +2,7 @@ import copy
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import nn
@@ -182,3 +182,24 @@ def case_any_module_exports_alone_or_beside_a_thread():
     idle = ThreadPoolExecutor(1)
     idle.submit(int).result(WAIT)
     assert graphs() == expected
+
+
+def case_a_helper_knows_of_the_export_and_a_missing_list_is_an_attribute_error():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            del self.cache
+            with suppress(AttributeError):
+                del self.cache
+            self.cache = []
+            return x + pool.submit(torch.compiler.is_exporting).result(WAIT)
+
+    def exported():
+        model = Model()
+        model.cache = []
+        return str(torch.export.export(model, (torch.ones(2),)).graph)
+
+    pool = ThreadPoolExecutor(1)
+    plain = exported()
+    guard.install()
+    assert exported() == plain
+    assert not pool.submit(torch.compiler.is_exporting).result(WAIT)

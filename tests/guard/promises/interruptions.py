@@ -3,6 +3,7 @@
 The step must then run again, on this thread and on another, and give what plain torch gives.
 """
 
+import inspect
 import os
 import random
 import sys
@@ -16,8 +17,10 @@ from torch.nn.functional import dropout
 from torch.utils.checkpoint import checkpoint
 
 from fxlab import guard
+from fxlab.guard.editing import edits
 
 from .helpers import WAIT
+from .install import applied, differences, everything, load_what_install_loads
 
 GUARD = str(Path(guard.__file__).parent)
 EVERY = int(os.environ.get("FXLAB_INTERRUPT_EVERY", "0"))  # 1 tries every place of the slow steps too
@@ -94,6 +97,12 @@ def interrupted(step, place, handler):
             reached.append(here)
             handler()
 
+    def ignored(error):
+        """Closing a generator looks like a call to a profiler, but no signal handler runs there."""
+        if inspect.isgenerator(error.object) and place[2] == "call":
+            reached.clear()
+
+    sys.unraisablehook = ignored
     try:
         return seeded(lambda: at_each_place(visit, step)), reached
     except KeyboardInterrupt as error:
@@ -107,11 +116,16 @@ def ctrl_c():
 
 def forks_a_child_that_draws():
     if not (child := os.fork()):
-        os._exit(int(torch.rand(1).item() > 1))
+        try:
+            torch.rand(1)
+            os._exit(0)
+        finally:
+            os._exit(1)
     deadline = time.monotonic() + WAIT
-    while os.waitpid(child, os.WNOHANG) == (0, 0):
+    while (ended := os.waitpid(child, os.WNOHANG)) == (0, 0):
         assert time.monotonic() < deadline, "the child hangs"
         time.sleep(0.001)
+    assert ended == (child, 0), "the child could not draw"
 
 
 HANDLERS = {
@@ -122,10 +136,10 @@ HANDLERS = {
 }
 
 
-def survives_every_interruption(step, every=1):
+def survives_every_interruption(step, every=1, prepare=guard.install):
     other.submit(int).result(WAIT)
     expected = seeded(step)
-    guard.install()
+    prepare()
     places = {}
     for _ in range(2):  # the first run imports, and registers the kernels
         places.clear()
@@ -165,3 +179,24 @@ def case_a_compile():
 
 def case_an_export():
     survives_every_interruption(an_export, every=12)
+
+
+def case_install_and_uninstall():
+    # Between them they edit functions and attributes, need services, listen, and wait for an import.
+    patches = ["compiling_flag", "shared_generator", "cuda_graph_steps"]
+
+    def install_and_uninstall():
+        assert applied() in ([], patches), "half of the guard was left"
+        gradients = a_checkpoint()
+        guard.install(only=patches)
+        guard.uninstall()
+        assert not edits.owners
+        return gradients
+
+    guard.install(only=patches)
+    guard.uninstall()
+    load_what_install_loads()
+    a_checkpoint()
+    before = everything()
+    survives_every_interruption(install_and_uninstall, every=12, prepare=int)
+    assert differences(before) == []

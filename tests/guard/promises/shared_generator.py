@@ -587,3 +587,30 @@ def case_skipping_the_patch_brings_back_torchs_behaviour():
     guard.install(skip=["shared_generator"])
     other = stranger()
     assert not is_right(FORMS[1], lambda x: (other(unevenly), dropout(x))[1])
+
+
+def case_a_function_may_save_in_its_forward_and_draw_only_in_its_backward():
+    class Noisy(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.state = torch.get_rng_state()
+            return x * 2
+
+        @staticmethod
+        def backward(context, gradient):
+            torch.set_rng_state(context.state)
+            return gradient * torch.rand_like(gradient)
+
+    def gradients():
+        torch.manual_seed(0)
+        inputs, loss = [torch.ones(2, requires_grad=True) for _ in range(3)], 0
+        for x in inputs:
+            loader.submit(torch.rand, 3).result(WAIT)
+            loss = loss + Noisy.apply(x).sum()
+        loss.backward()
+        return [x.grad.tolist() for x in inputs]
+
+    loader = ThreadPoolExecutor(1)
+    plain = gradients()
+    guard.install()
+    assert gradients() == plain

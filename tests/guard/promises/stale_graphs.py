@@ -225,8 +225,9 @@ def case_a_backend_that_changes_the_model_runs_once():
 def case_inductors_freezing_may_erase_the_weights_beside_a_thread():
     guard.install()
     model = nn.Sequential(nn.Linear(4, 4)).eval()
-    options = {"freezing": True, "freezing_discard_parameters": True}
+    torch._inductor.config.freezing = torch._inductor.config.freezing_discard_parameters = True
+    torch._inductor.config.fx_graph_cache = False  # a cached graph would erase nothing
     with torch.no_grad(), busy_company():
-        expected, fast = model(X), torch.compile(model, options=options)
+        expected, fast = model(X), torch.compile(model)
         assert torch.allclose(fast(X), expected) and torch.allclose(fast(X), expected)
     assert type(model[0].weight) is not nn.Parameter

@@ -7,7 +7,8 @@ from torch.nn.functional import dropout
 
 
 def draw():
-    return torch.rand(1).item()
+    """More each time, or the recompute would happen to repeat this thread's draws too."""
+    return torch.rand(len(seen) + 1).tolist()
 
 
 step, seen = threading.Barrier(2, timeout=5), []

@@ -19,6 +19,7 @@ step, seen = threading.Barrier(2, timeout=5), []
 
 
 def prefetch():
+    torch.manual_seed(0)
     for _ in range(4):
         step.wait()
         seen.append(draw())
@@ -31,7 +32,6 @@ def f(x):
     return x.sin()
 
 
-torch.manual_seed(0)
 threading.Thread(target=prefetch).start()
 for reentrant in (True, False):
     checkpoint(f, torch.ones(1, requires_grad=True), use_reentrant=reentrant).backward()
