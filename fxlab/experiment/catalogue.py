@@ -20,7 +20,7 @@ from .workbench import Workbench
 
 Experiment = TypeVar("Experiment", bound=Callable[..., Results])
 RELEASES = ("2.11.0", "2.12.1", "2.13.0", "2.14.1", "2.15.0", "2.16.0")
-SCHEDULES_PER_RELEASE = 5000
+SCHEDULES_PER_RELEASE = 2500  # with races, and as many again without
 ACTIVITIES = ("compile", "backward", "trace", "export")
 # What a GPU can add, most valuable first. On a CPU the same list is a rehearsal.
 FOR_GPUS = (
@@ -67,8 +67,10 @@ CAUSES: dict[str, dict[str, Any]] = {
 }
 
 SLOW: dict[str, Callable[[Workbench], Results]] = {
-    "proxy-unforced": lambda lab: lab.bench(["module-proxy"], 5, workload="attention", slices=0),
-    "train-unforced": lambda lab: lab.bench(["none", "warm-up", "first-call-lock", TWO_LENGTHS], 5, slices=0),
+    "proxy-unforced": lambda lab: lab.bench(["module-proxy"], 10, workload="attention", slices=0),
+    "train-unforced": lambda lab: lab.bench(
+        ["none", "warm-up", "first-call-lock", TWO_LENGTHS], 10, slices=0
+    ),
     "overhead": lambda lab: lab.gather([Result(lab.study("overhead", sets=6, rounds=60), remedy="guard")]),
     "versions": lambda lab: _across(RELEASES, lab, lambda there: there.matrix(remedies=["none", "guard"])),
     "bugs": lambda lab: bugs(lab.on(RELEASES[-1])),
@@ -171,15 +173,24 @@ def cold_training(lab: Workbench) -> Results:
 
 @slow
 def flex_unforced(lab: Workbench) -> Results:
+    """Plain torch gets the most runs. With the C++ wrapper a CPU's kernels overlap, as GPUs' would."""
+    overlapping = {"arm": "none, C++ wrapper", "remedy": "none", "cpp_wrapper": True}
     control = {**SERIAL, "arm": "one-thread control"}
-    arms: list[Any] = [*_both_ways(["none", TWO_LENGTHS]), control, "warm-up", "first-call-lock", "guard"]
-    return lab.bench(arms, 4, workload="attention", slices=0)
+    others: list[Any] = [
+        *_both_ways(["none", TWO_LENGTHS])[1:],
+        control,
+        "warm-up",
+        "first-call-lock",
+        "guard",
+    ]
+    plain = lab.bench(["none", overlapping], 16, workload="attention", slices=0)
+    return lab.gather([*plain, *lab.bench(others, 4, workload="attention", slices=0)], "bench")
 
 
 @slow
 def cache_states_auto(lab: Workbench) -> Results:
     arms = [{"arm": f"{state} cache", "remedy": "none", "cache": state} for state in ("cold", "warm")]
-    return lab.bench(arms, 15, workload="attention", slices=0)
+    return lab.bench(arms, 10, workload="attention", slices=0)
 
 
 def _across(versions: tuple[str, ...], lab: Workbench, run: Callable[[Workbench], list[Result]]) -> Results:
@@ -193,8 +204,10 @@ def schedules(lab: Workbench) -> Results:
     def on(torch: str, first: int) -> list[Result]:
         there, seeds = lab.on(torch), range(first, first + SCHEDULES_PER_RELEASE, 500)
         plain = there.study("schedules", remedy="none", first_seed=first, schedules=150)
-        options: dict[str, Any] = {"remedy": "guard", "schedules": 500, "timeout": 3600}
-        return [plain, *(there.study("schedules", first_seed=seed, **options) for seed in seeds)]
+        options: dict[str, Any] = {"schedules": 500, "timeout": 3600}
+        racing = [there.study("schedules", first_seed=seed, remedy="guard", **options) for seed in seeds]
+        race_free = [there.study("schedules:without_races", first_seed=seed, **options) for seed in seeds]
+        return [plain, *racing, *race_free]
 
     with ThreadPoolExecutor() as pool:
         return lab.gather(itertools.chain(*pool.map(on, (RELEASES[0], RELEASES[-1]), (0, 100_000))))

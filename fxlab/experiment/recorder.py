@@ -87,12 +87,12 @@ def _save(results: Results, path: Path, command: str) -> bool:
 
 def _has_failed(result: Result) -> bool:
     """Whether the experiment itself went wrong. A crash that it set out to show is a result."""
-    # A use of freed memory can end in any way, and so can the script of a bug.
-    if result.get("hazard") == "device-guard" or "script" in result:
+    # A use of freed memory can end in any way, and so can the script of a bug, which has `lines` in torch.
+    if result.get("hazard") == "device-guard" or "lines" in result:
         return False
     if result.get("outcome") != "crash":
         return result.get("outcome") in ("hang", "killed")
-    if "checkpoints overlapped" in result.detail:  # the guard's refusal, where threads share a GPU
+    if "Give each thread a GPU of its own" in result.detail:  # the guard's refusal, where threads share one
         return False
     if result.get("remedy", "guard") in ("guard", "processes") or "CUDA" in result.detail:
         return True

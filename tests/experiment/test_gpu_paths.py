@@ -220,6 +220,7 @@ def test_a_gpu_verdict_comes_only_from_a_run_that_tested_the_claim(
     tmp_path, monkeypatch, name, results, verdict
 ):
     monkeypatch.setenv(shipped_results.RECORDINGS_VARIABLE, str(tmp_path))
+    monkeypatch.setattr(shipped_results, "shipped", lambda _: tmp_path)
     assert from_a_gpu(name) == "needs a GPU"
     synthetic(tmp_path, name, *results)
     assert from_a_gpu(name).startswith(verdict) and "SYNTHETIC" in from_a_gpu(name)

@@ -24,6 +24,18 @@ def test_a_sample_breaks_no_rule_under_the_guard(each_torch):
     assert found.pauses > count
 
 
+def test_programs_with_no_race_see_what_they_see_on_plain_torch(each_torch):
+    count = 150 if each_torch.python == sys.executable else 50
+    lab = Workbench("quick", "cpu", python=each_torch.python)
+    found = lab.study("schedules:without_races", first_seed=500_000, schedules=count)
+    assert (found.outcome, found.schedules) == ("ok", count), found.get("failed") or found.tracebacks
+
+
+def test_a_guard_that_changes_seeded_numbers_fails_the_programs_with_no_race():
+    found = Workbench("quick", "cpu").study("schedules:without_races", schedules=10, own_rng=True)
+    assert {failure["rule"] for failure in found.failed} == {6}
+
+
 def test_without_its_patch_a_stale_graph_is_found_and_shrinks_to_a_script_that_stands_alone(script):
     [failure] = search(skip=["stale_graphs"], schedules=200, stop_after=1).failed
     assert failure["rule"] == 2 and failure["lines"].count("start(") == 2
@@ -47,7 +59,8 @@ def test_the_recordings_have_no_guarded_failure_and_find_each_known_fault():
     runs = recording("schedules")
     for torch in ("2.11.0", "2.16.0"):
         guarded, plain = (runs.where(remedy=remedy, torch=torch) for remedy in ("guard", "none"))
-        assert sum(run.schedules for run in guarded) == SCHEDULES_PER_RELEASE
+        for races in (True, False):
+            assert sum(run.schedules for run in guarded.where(races=races)) == SCHEDULES_PER_RELEASE
         assert sum(run.failures for run in guarded) == 0 < sum(run.failures for run in plain)
     without = {run.skipped[0]: run for run in recording("schedules-by-patch")}
     assert without.keys() <= guard.status().keys()

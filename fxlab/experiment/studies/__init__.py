@@ -10,5 +10,6 @@ STUDIES = (
     "overhead",
     "same_numbers",
     "schedules",
+    "schedules:without_races",
     "sweep",
 )

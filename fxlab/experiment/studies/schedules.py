@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import faulthandler
 import gc
 import json
 import os
+import random
 import re
 import sys
 import tempfile
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -21,7 +23,7 @@ from ... import guard
 from ...errors import require_choice
 from ...results.outcomes import summary
 from ..harness.child import set_up
-from ..schedules import PRELUDE, steps
+from ..schedules import PRELUDE, race_free, steps
 from ..schedules.generate import BACKENDS, Place, Places, Schedule, as_lines, draw_schedule
 
 COMPILED_PRELUDE = compile(PRELUDE.read_bytes(), PRELUDE.name, "exec", dont_inherit=True)
@@ -47,11 +49,7 @@ def perform(
         shrink: how many failures of each rule to shrink.
     """
     require_choice("remedy", remedy, ("none", "guard"))
-    set_up(keep_device_guard=False)
-    # Autograd counts the devices once. After a compile it would find torch's stand-in GPU, start threads for
-    # it, and then refuse to run in a fork.
-    torch.ones((), requires_grad=True).backward()
-    torch.set_num_threads(1)  # a fork cannot use its parent's pool
+    _prepare_to_fork()
     places = _survey()
     drawn = {seed: draw_schedule(seed, places) for seed in range(first_seed, first_seed + schedules)}
     on_plain_torch = {}
@@ -75,15 +73,60 @@ def perform(
                 failed[-1].update(lines=as_lines(schedule), traceback=found.get("traceback", ""))
         if len(failed) == stop_after > 0:
             break
+    paused = {"pauses": pauses.total(), "functions_paused_in": len(pauses)}
+    return {**_tally(count, failed), **paused, "races": True, "skipped": list(skip)}
+
+
+def without_races(first_seed: int = 0, schedules: int = 100, own_rng: bool = False) -> dict[str, Any]:
+    """Run programs whose threads take turns, plain and then guarded, and list those that differ.
+
+    Args:
+        first_seed, schedules: the seeds to run.
+        own_rng: the guard's option. It changes seeded numbers on purpose, so it serves as the control.
+    """
+    _prepare_to_fork()
+    program = race_free.Program(random.Random(0), is_alone=True, gpu=None)
+    for program.backend in BACKENDS:  # so that no fork has to import what these steps need
+        for step in race_free.STEPS:
+            with contextlib.suppress(Exception):
+                getattr(program, step)()
+        torch._dynamo.reset()
+    gc.freeze()
+
+    def run(seed: int) -> dict[str, Any]:
+        return _in_a_fork(lambda: {"rule": 0, "seen": race_free.run(seed)})
+
+    on_plain_torch = {seed: run(seed) for seed in range(first_seed, first_seed + schedules)}
+    guard.install(strict=True, own_rng=own_rng)
+    gc.freeze()
+    failed = []
+    for seed, plain in on_plain_torch.items():
+        guarded = run(seed)
+        # As text, so that a NaN equals itself.
+        pairs = zip(map(str, plain["seen"]), map(str, guarded["seen"]), strict=False)
+        differences = [f"plain: {first}; guarded: {second}" for first, second in pairs if first != second]
+        if plain["rule"] or guarded["rule"]:
+            failed.append({"seed": seed, **(plain if plain["rule"] else guarded)})
+        elif differences:
+            failed.append({"seed": seed, "rule": 6, "detail": differences[0]})
+    return {**_tally(schedules, failed), "races": False, "remedy": "guard"}
+
+
+def _prepare_to_fork() -> None:
+    set_up(keep_device_guard=False)
+    # Autograd counts the devices once. After a compile it would find torch's stand-in GPU, start threads for
+    # it, and then refuse to run in a fork.
+    torch.ones((), requires_grad=True).backward()
+    torch.set_num_threads(1)  # a fork cannot use its parent's pool
+
+
+def _tally(count: int, failed: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "outcome": "wrong" if failed else "ok",
         "detail": f"{len(failed)} of {count} schedules broke a rule",
         "schedules": count,
         "failures": len(failed),
         "failed": failed,
-        "pauses": pauses.total(),
-        "functions_paused_in": len(pauses),
-        "skipped": list(skip),
     }
 
 
@@ -138,13 +181,17 @@ def _run_prelude() -> dict[str, Any]:
 
 def _run(schedule: Schedule) -> dict[str, Any]:
     """Return the rule that the `schedule` broke, or 0, with what it saw."""
+    return _in_a_fork(lambda: _judge(schedule))
+
+
+def _in_a_fork(judge: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     with tempfile.TemporaryFile("w+") as answer, tempfile.TemporaryFile("w+") as stacks:
         if not (child := os.fork()):
             try:
                 torch.set_num_threads(1)  # rebuilds the pool after the fork, before threads can race to do it
                 faulthandler.enable(stacks)
                 faulthandler.dump_traceback_later(HANG_SECONDS, exit=True, file=stacks)
-                json.dump(_judge(schedule), answer)
+                json.dump(judge(), answer)
                 answer.flush()
             finally:
                 os._exit(0)
