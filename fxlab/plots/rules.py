@@ -31,7 +31,8 @@ def failures_by_rule(results: Results, title: str) -> Plot:
         counts = [broken.count(rule) for rule in range(1, len(RULES) + 1)]
         rows, shares = [row + shift for row in range(len(RULES))], [100 * count / total for count in counts]
         bars = axes.barh(rows, shares, 0.36, color=colour, label=f"{name}, {total:,} schedules")
-        axes.bar_label(bars, counts, padding=3, fontsize=8.5, color=colour)
+        labels = [f"{share:.2g}%" for share in shares]
+        axes.bar_label(bars, labels, padding=3, fontsize=8.5, color=colour)
         plot.alt += f" Of {total} schedules, {name}: {dict(zip(RULES, counts, strict=True))}."
     axes.set_yticks(range(len(RULES)), [wrapped(f"{n}. {rule}") for n, rule in enumerate(RULES, 1)])
     axes.legend(loc="lower right", fontsize=8, frameon=False)

@@ -91,7 +91,7 @@ def _front_page(results: Path) -> dict[str, Any]:
         "costs": [row for row in overhead[0].rows if row["arm"] == "guard"],
         "plain_speed": speed_ratio(matching, "threads", "processes").median,
         "released_speed": speed_ratio(matching, "threads, release_gil", "processes").median,
-        "cost_provenance": matching.provenance,
+        "cost_provenance": overhead.provenance,
         "open_cases": len(ledger.entries(["open"])),
         "gpus": sorted({found.environment["gpus"][0] for found in on_gpus}),
     }

@@ -96,6 +96,9 @@ VERDICTS = {
         "Doubt: the flag",
         "Doubt: 6 loses",
         "Doubt: other code",
+        "CUDA graph trees",
+        "On GPUs it loses",
+        "cu130",
     ],
     "refuted": [
         "That is because",
@@ -109,7 +112,6 @@ VERDICTS = {
     "possible, on our guess at the code": ["A warm-up inside", "A lock in the training"],
     "not shown": ["It ran well"],
     "not reproduced": ["After 6", "It can cost"],
-    "needs a GPU": ["CUDA graph trees", "On GPUs it loses", "cu130"],
 }
 
 
@@ -117,7 +119,10 @@ def test_findings(found):
     expected = {start: verdict for verdict, starts in VERDICTS.items() for start in starts}
     rows = found("claims")
     assert {
-        start: row.verdict for row in rows for start in expected if row.claim.startswith(start)
+        start: row.verdict.partition(" (recorded on")[0]
+        for row in rows
+        for start in expected
+        if row.claim.startswith(start)
     } == expected
     assert len(rows) == len(expected)
     assert "dynamic=False" in rows.where(claim="It can cost several times the speed")[0].ran

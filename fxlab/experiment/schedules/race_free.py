@@ -240,7 +240,7 @@ class Program:
         count = self.chance.randint(1, 3)
         passes, self.pending = self.pending[-count:], self.pending[:-count]
         if passes:
-            sum(y.square().sum() for _, y in passes).backward()
+            torch.cat([y for _, y in passes]).square().sum().backward()
         tensors = [*(x for x, _ in passes), *self.model.parameters()]
         return [None if tensor.grad is None else tensor.grad.tolist() for tensor in tensors]
 

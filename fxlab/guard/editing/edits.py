@@ -107,7 +107,12 @@ class Edits:
 
     def listen(self, listeners: list[Any], listener: object) -> None:
         """Keep a `listener` in one of a service's lists."""
-        self.on_undo(lambda: listener in listeners and listeners.remove(listener))
+
+        def leave() -> None:
+            if listener in listeners:
+                listeners.remove(listener)
+
+        self.on_undo(leave)
         listeners.append(listener)
 
     def on_undo(self, step: Callable[[], object]) -> None:
