@@ -49,7 +49,7 @@ def test_a_job_from_the_field(name, verdict, found, advice):
     ("how", "status", "said"),
     [
         ("whole", 0, "Patches missing: none"),
-        ("narrowed", 1, "missing: tracing_flag."),
+        ("narrowed", 1, "missing: tracing_flag, module_calls"),
         ("forgotten", 1, "no guard"),
     ],
 )
