@@ -7,7 +7,7 @@ from conftest import run_python
 
 from fxlab import guard
 from fxlab.experiment.catalogue import SCHEDULES_PER_RELEASE
-from fxlab.experiment.schedules import PRELUDE, steps
+from fxlab.experiment.schedules import PRELUDE, race_free, steps
 from fxlab.experiment.schedules.generate import BACKENDS, as_lines, draw_schedule
 from fxlab.experiment.shipped_results import recording
 from fxlab.experiment.workbench import Workbench
@@ -29,6 +29,8 @@ def test_programs_with_no_race_see_what_they_see_on_plain_torch(each_torch):
     lab = Workbench("quick", "cpu", python=each_torch.python)
     found = lab.study("schedules:without_races", first_seed=500_000, schedules=count)
     assert (found.outcome, found.schedules) == ("ok", count), found.get("failed") or found.tracebacks
+    taken = found.steps_taken  # a step that always raised would compare nothing
+    assert all(taken[step] > taken.get(f"{step} raised", 0) for step in race_free.STEPS), taken
 
 
 def test_a_guard_that_changes_seeded_numbers_fails_the_programs_with_no_race():

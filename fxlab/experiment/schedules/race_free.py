@@ -99,7 +99,7 @@ class OddNames(nn.Module):
         super().__init__()
         self.modules = [nn.Linear(4, 4), nn.Dropout()]
         self.layers = nn.Sequential(*self.modules)
-        self.buffers = {"seen": 0}
+        self.type = {"of": "layers"}
         self.scale = 2.0
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -219,9 +219,9 @@ class Program:
     def stream(self) -> object:
         return next(self.tokens, None)
 
-    def forward(self, layer: Any = None) -> object:
+    def forward(self, is_compiled: bool = False) -> object:
         x = self.batch()
-        y = self.block(layer or self.model)(x)
+        y = self.block(self.compiled if is_compiled else self.model)(x)
         if self.chance.random() < 0.1:
             y.register_hook(lambda gradient: gradient * torch.manual_seed(3).initial_seed())
         self.pending.append((x, y))
@@ -229,7 +229,7 @@ class Program:
         return y.tolist()
 
     def compiled_forward(self) -> object:
-        return self.forward(self.compiled)
+        return self.forward(is_compiled=True)
 
     def evaluate(self) -> object:
         with torch.no_grad():
@@ -284,7 +284,7 @@ def run(seed: int) -> list[object]:
         try:
             seen.append([step, name, hand_over(name, getattr(program, step))])
         except Exception as error:  # plain torch refuses some of these programs, and the guard must too
-            seen.append([step, name, type(error).__name__])
+            seen.append([f"{step} raised", name, type(error).__name__])
     seen.append(["graphs", "", program.graphs])
     if not has_collector and not program.graphs:  # a compile makes cycles of its own
         seen.append(["outputs freed", "", [output() is None for output in program.outputs]])

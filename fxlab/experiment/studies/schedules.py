@@ -109,7 +109,8 @@ def without_races(first_seed: int = 0, schedules: int = 100, own_rng: bool = Fal
             failed.append({"seed": seed, **(plain if plain["rule"] else guarded)})
         elif differences:
             failed.append({"seed": seed, "rule": 6, "detail": differences[0]})
-    return {**_tally(schedules, failed), "races": False, "remedy": "guard"}
+    taken = collections.Counter(step for plain in on_plain_torch.values() for step, *_ in plain["seen"])
+    return {**_tally(schedules, failed), "races": False, "remedy": "guard", "steps_taken": dict(taken)}
 
 
 def _prepare_to_fork() -> None:
