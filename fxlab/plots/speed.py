@@ -83,7 +83,7 @@ def throughput(results: Results, title: str = "Steady-state throughput", baselin
         ratio = speed_ratio(results, name, baseline) if baseline else None
         speed = statistics.median(rates) if rates else 0
         failed = _draw_bar(axes, row, runs, speed, top)
-        median = f"{speed:.3g}" if rates else "-"
+        median = f"{speed:,.{0 if speed >= 100 else 1}f}" if rates else "-"
         cells = [median, f"{ratio.median:.2f}" if ratio and ratio.pairs else "-"]
         cells += [_span(runs, count) for count in ("compiles", "eager_calls", "survivors")]
         for column, cell in enumerate(cells[: len(headings)]):
