@@ -140,7 +140,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--include-private", action="store_true", help=private)
 
     for sub in (guard, run, check):
-        sub.add_argument("--own-rng", action="store_true", help="give unseeded threads streams of their own")
+        sub.add_argument("--own-rng", action="store_true", help="give each thread its own random generator")
         for flag, effect in (("--only", "apply only"), ("--skip", "leave out")):
             sub.add_argument(
                 flag, type=_patches, metavar="A,B", action="extend", help=f"{effect} these patches"

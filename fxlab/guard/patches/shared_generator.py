@@ -139,6 +139,8 @@ class _Forward(_Pass):
 
     def add_save(self, saved: "_Saved") -> None:
         """Also forget whatever came before the oldest save that can still be restored."""
+        if saved.start[0] != self.state:
+            self.state = b""  # replays can now come to the next draw from two states, so it must be noted
         self.ends[self.draws] = None
         self.saves.append(weakref.ref(saved))
         while not (oldest := self.saves[0]()):

@@ -614,3 +614,30 @@ def case_a_function_may_save_in_its_forward_and_draw_only_in_its_backward():
     plain = gradients()
     guard.install()
     assert gradients() == plain
+
+
+def case_a_stranger_may_draw_before_a_second_save_and_take_that_back_after_it():
+    """Another thread's recompute does that, and a compiled checkpoint saves once for each operator."""
+
+    class TwoMasks(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.first = torch.get_rng_state()
+            torch.rand(4)
+            before = run_thread(torch.get_rng_state)
+            run_thread(draw)
+            context.second = torch.get_rng_state()
+            run_thread(lambda: torch.set_rng_state(before))
+            return x * torch.rand(4)
+
+        @staticmethod
+        def backward(context, gradient):
+            with torch.random.fork_rng(devices=[]):
+                torch.set_rng_state(context.second)
+                return gradient * torch.rand(4)
+
+    guard.install()
+    x = torch.ones(4, requires_grad=True)
+    y = TwoMasks.apply(x)
+    y.sum().backward()
+    assert torch.equal(x.grad, y)
