@@ -8,6 +8,7 @@ import os
 import random
 import sys
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -117,9 +118,12 @@ def ctrl_c():
 def forks_a_child_that_draws():
     if not (child := os.fork()):
         try:
-            torch.rand(1)
+            torch.get_rng_state()
+            # This thread may be halfway into a trace, where torch itself cannot take a draw.
+            ThreadPoolExecutor(1).submit(torch.rand, 1).result(WAIT)
             os._exit(0)
-        finally:
+        except BaseException:
+            traceback.print_exc()
             os._exit(1)
     deadline = time.monotonic() + WAIT
     while (ended := os.waitpid(child, os.WNOHANG)) == (0, 0):
