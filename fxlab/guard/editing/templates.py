@@ -1,8 +1,8 @@
 """The language of an edit: a dict from what to find in a function, to the code that replaces it.
 
-A key is the text of an expression, an assignment or a return; "f(" for any call of f; "if x:" or "with f("
-or "with x" for that whole statement; or BODY. In the replacement, `...` stands for what was there, and
-`_guard` leads to the guard's files (see hooks.py).
+A key is the text of an expression, an assignment, a del or a return; "f(" for any call of f; "if x:",
+"with f(" or "with x" for that whole statement; or BODY. In the replacement, `...` stands for what was there,
+and `_guard` leads to the guard's files (see hooks.py).
 """
 
 import ast
@@ -13,7 +13,7 @@ from typing import Any
 from .errors import CannotApply
 
 BODY = "the whole body"
-MATCHED = (ast.Attribute, ast.Assign, ast.AugAssign, ast.Global, ast.Return)
+MATCHED = (ast.Attribute, ast.Assign, ast.AugAssign, ast.Delete, ast.Global, ast.Return)
 # Each copy of the guard has a global of its own, such as _fxlab_guard.
 GLOBAL = "_" + __name__.removesuffix(".editing.templates").replace(".", "_").lstrip("_")
 

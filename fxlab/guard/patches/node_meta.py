@@ -17,8 +17,15 @@ WRITERS = (
     "torch.fx.experimental.proxy_tensor",
     "torch.utils.checkpoint",
 )
+# Finding the thread's dict is a call, so Ctrl-C can land before the key is added, or before it is removed.
+REMOVING = """\
+try: current_meta.pop('custom', None)
+except KeyboardInterrupt:
+    current_meta.pop('custom', None)
+    raise"""
 
 
 def apply(edits: Edits) -> None:
+    edits.rewrite(traceback, "annotate", {"del current_meta['custom']": REMOVING})
     localise(edits, traceback, {name: idle for name, idle in IDLE.items() if hasattr(traceback, name)})
     localise(edits, traceback, {"current_meta": {}}, *WRITERS, own=Container)
