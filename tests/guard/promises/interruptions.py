@@ -153,6 +153,9 @@ def survives_every_interruption(step, every=1, prepare=guard.install):
         for name, handler in HANDLERS.items():
             if name == "a fork" and number % 8 and not EVERY:
                 continue
+            # From 2.12 dynamo's C++ calls random.setstate, and drops any error, on plain torch too.
+            if name == "Ctrl-C" and place[0] == "is_unwanted":
+                continue
             found, reached = interrupted(step, place, handler)
             assert found == ("interrupted" if name == "Ctrl-C" and reached else expected), (
                 name,
