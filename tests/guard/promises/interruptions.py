@@ -193,7 +193,7 @@ def case_install_and_uninstall():
     patches = ["compiling_flag", "shared_generator", "cuda_graph_steps"]
 
     def install_and_uninstall():
-        assert applied() in ([], patches), "half of the guard was left"
+        assert applied() in ([], whole), "half of the guard was left"
         gradients = a_checkpoint()
         guard.install(only=patches)
         guard.uninstall()
@@ -201,6 +201,7 @@ def case_install_and_uninstall():
         return gradients
 
     guard.install(only=patches)
+    whole = applied()  # a later torch does not need them all
     guard.uninstall()
     load_what_install_loads()
     a_checkpoint()
