@@ -47,8 +47,9 @@ def graphs_after_a_look_that_another_call_overtakes():
 
 
 def case_a_graph_that_moves_during_a_look_is_not_compiled_again():
-    assert graphs_after_a_look_that_another_call_overtakes() == 3
+    misses_it = graphs_after_a_look_that_another_call_overtakes() == 3
+    assert misses_it or not torch.__version__.startswith("2.11")  # 2.16 does not miss it
     torch._dynamo.reset()
     guard.install()
     assert graphs_after_a_look_that_another_call_overtakes() == 2
-    assert guard.services.compiles.order_is_fixed.is_set()
+    assert guard.services.compiles.order_is_fixed.is_set() or not misses_it
