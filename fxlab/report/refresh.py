@@ -23,7 +23,8 @@ PARAMETERS = {"profile": "quick", "device": "cpu"}
 _PLOT = re.compile(r'<img src="data:image/png;base64,([^"]+)" alt="([^"]*)" width="(\d+)"[^<>]*>')
 # `nbconvert --sanitize-html` prints these tags as text, so stored outputs use ones that it keeps.
 _PLAIN_TAGS = {
-    r"<h3>(.*?)</h3>": r"<p><b>\1</b></p>",
+    r"<h[123]>(.*?)</h[123]>": r"<p><b>\1</b></p>",
+    r'<picture>.*? alt="([^"]*)".*?</picture>': r"<i>A plot, which shows when you run this cell. \1</i>",
     r"<p>": '<div style="margin:.5em 0">',
     r"<p ": "<div ",
     r"</p>": "</div>",
