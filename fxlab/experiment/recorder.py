@@ -18,6 +18,7 @@ from ..results.showing import say
 from ..tools.triage.signatures import signature_of
 from .catalogue import FOR_GPUS, SLOW, find
 from .shipped_results import file_name
+from .studies import SHARED_GPU_REFUSAL
 from .workbench import Workbench
 
 STOPPING_SECONDS = 12  # kept back from the time allowed, for ending the children
@@ -92,7 +93,7 @@ def _has_failed(result: Result) -> bool:
         return False
     if result.get("outcome") != "crash":
         return result.get("outcome") in ("hang", "killed")
-    if "Give each thread a GPU of its own" in result.detail:  # the guard's refusal, where threads share one
+    if SHARED_GPU_REFUSAL in result.detail:
         return False
     if result.get("remedy", "guard") in ("guard", "processes") or "CUDA" in result.detail:
         return True

@@ -151,19 +151,20 @@ CHECKPOINTS = (
 )
 
 
-def stand_in_for_a_gpu() -> torch.Generator:
-    """Give torch.cuda a CPU generator, and tell torch's checkpoint that its inputs are on that GPU."""
-    torch.cuda.default_generators = (torch.Generator(),)
+def stand_in_for_gpus(count: int, current_gpu: Callable[[], int]) -> tuple[torch.Generator, ...]:
+    """Give torch.cuda `count` CPU generators, and tell checkpoints that their inputs are on current_gpu()."""
+    torch.cuda.default_generators = tuple(torch.Generator() for _ in range(count))
     for module in (torch.cuda, torch.cuda.random):
         module.is_initialized = lambda: True
-        module._lazy_init = module.current_device = lambda: 0
-        module.device_count = lambda: 1
+        module._lazy_init = lambda: None
+        module.current_device = current_gpu
+        module.device_count = lambda: count
         module._lazy_call = lambda call, **_: call()
     torch.cuda._initialized = True
     torch.cuda.device = lambda _: contextlib.nullcontext()
     torch.utils.checkpoint._infer_device_type = lambda *_: "cuda"
-    torch.utils.checkpoint.get_device_states = lambda *_: ([0], [torch.cuda.get_rng_state()])
-    return torch.cuda.default_generators[0]
+    torch.utils.checkpoint.get_device_states = lambda *_: ([current_gpu()], [torch.cuda.get_rng_state()])
+    return torch.cuda.default_generators
 
 
 class Program:
@@ -273,7 +274,7 @@ def run(seed: int) -> list[object]:
         gc.disable()
     if has_idle_thread:
         way("a new thread")(lambda: threading.Event().wait(10 * WAIT))
-    gpu = stand_in_for_a_gpu() if has_gpu else None
+    gpu = stand_in_for_gpus(1, lambda: 0)[0] if has_gpu else None
     torch.manual_seed(seed)
     random.seed(seed)
     program = Program(chance, is_alone, gpu)

@@ -13,3 +13,5 @@ STUDIES = (
     "schedules:without_races",
     "sweep",
 )
+# Words of the error that the guard raises where threads' checkpoints share a GPU.
+SHARED_GPU_REFUSAL = "Give each thread a GPU of its own"

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from ...results.environment import gpu_count
 from ...results.outcomes import Unavailable
 from ..harness.child import set_up
+from . import SHARED_GPU_REFUSAL
 
 STEPS, WAIT_SECONDS = 20, 60
 
@@ -54,7 +55,7 @@ def perform(device: str, threads: str) -> dict[str, Any]:
     with ThreadPoolExecutor(2) as pool:
         runs = [pool.submit(work, seed, devices[seed], in_step) for seed, work in works]
         for error in (run.exception(STEPS * WAIT_SECONDS) for run in runs):
-            if "Give each thread a GPU of its own" in str(error):
+            if SHARED_GPU_REFUSAL in str(error):
                 return {"outcome": "crash", "detail": str(error)}
         together = [run.result() for run in runs]
     if together != alone:

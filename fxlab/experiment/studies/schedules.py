@@ -86,7 +86,8 @@ def without_races(first_seed: int = 0, schedules: int = 100, own_rng: bool = Fal
     """
     _prepare_to_fork()
     program = race_free.Program(random.Random(0), is_alone=True, gpu=None)
-    for program.backend in BACKENDS:  # so that no fork has to import what these steps need
+    for backend in BACKENDS:  # so that no fork has to import what these steps need
+        program.backend = backend
         for step in race_free.STEPS:
             with contextlib.suppress(Exception):
                 getattr(program, step)()

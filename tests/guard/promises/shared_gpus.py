@@ -1,6 +1,5 @@
 """With stand-ins: CPU generators replace CUDA's, and a PrivateUse1 backend gives a device thread."""
 
-import contextlib
 import functools
 import itertools
 import sys
@@ -12,6 +11,7 @@ from torch.utils import checkpoint
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from fxlab import guard
+from fxlab.experiment.schedules.race_free import stand_in_for_gpus
 
 from .helpers import WAIT, a_compile, raises, run_thread
 from .random_state import has_kernels
@@ -21,17 +21,7 @@ current = threading.local()
 
 
 def two_gpus():
-    cuda = torch.cuda
-    cuda.default_generators = (torch.Generator(), torch.Generator())
-    for module in (cuda, cuda.random):
-        module.is_initialized, module._lazy_init = (lambda: True), int
-        module.current_device, module.device_count = (lambda: getattr(current, "gpu", 0)), (lambda: 2)
-        module._lazy_call = lambda call, **_: call()
-    cuda._initialized, cuda.device = True, lambda gpu: contextlib.nullcontext()
-    # Torch's checkpoint is told that its inputs are on the thread's GPU.
-    checkpoint._infer_device_type = lambda *_: "cuda"
-    checkpoint.get_device_states = lambda *_: ([cuda.current_device()], [cuda.get_rng_state()])
-    return cuda.default_generators
+    return stand_in_for_gpus(2, lambda: getattr(current, "gpu", 0))
 
 
 def gpu_dropout(x, gpu=0):
