@@ -9,12 +9,13 @@ import dataclasses
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from . import functions, hooks, templates
+from . import hooks, templates
 from .errors import CannotApply
+from .functions import Function, Transform, functions_in, nested_code
 from .import_hook import AfterImport
 
 PACKAGE = __name__.removesuffix(".editing.edits")
@@ -31,7 +32,7 @@ class Attribute:
     def __post_init__(self) -> None:
         self.original = vars(self.holder).get(self.name, ABSENT)
 
-    def rebuild(self, changes: list[Callable[[Any], Any]]) -> None:
+    def rebuild(self, changes: list[Transform]) -> None:
         value = self.original
         for change in changes:
             value = change(value)
@@ -42,8 +43,8 @@ class Attribute:
 
 
 class Edit(NamedTuple):
-    place: Attribute | functions.Function
-    change: Callable[[Any], Any]
+    place: Attribute | Function
+    change: Transform
 
 
 owners: dict[str, "Edits"] = {}
@@ -63,7 +64,6 @@ class Edits:
         self.made: list[Edit] = []
         self.needed: set[str] = set()  # other owners, by name
         self.described: list[str] = []  # changes that are not edits, in words
-        self.is_leaving = False
         self._undo_steps: list[Callable[[], object]] = []
         owners[name] = self
 
@@ -77,36 +77,45 @@ class Edits:
     def needs(self, apply: Callable[["Edits"], object]) -> None:
         """Have a service's hooks in place for as long as this owner, or any other, needs them."""
         name = f"{apply.__module__}.{apply.__name__}"
+
+        def let_go() -> None:
+            self.needed.discard(name)
+            if name in owners and not _those_that_need(name):
+                owners[name].undo()
+
+        self.on_undo(let_go)
         self.needed.add(name)
         if name not in owners:
             Edits(name).run(apply)
 
-    def rewrite(self, module: ModuleType | str, function: str, changes: Mapping[str, str]) -> None:
-        """Change a `function` as templates.py describes. A `module` given by name may be imported later."""
-        outer, _, inner = function.partition(".<locals>.")
-        change = functools.partial(templates.replace, changes, inner)
-
-        def edit(found: ModuleType) -> None:
-            self.add(functions.Function(found, outer), change)
-
+    def rewrite(self, module: ModuleType | str, function: str, *changes: templates.Change) -> None:
+        """Make `changes` in a `function` (see templates.py). A `module` given by name may load later."""
         if isinstance(module, str):
-            self.once_imported(module, edit)
-        else:
-            edit(module)
+            self.once_imported(module, lambda found: self.rewrite(found, function, *changes))
+            return
+        outermost = function.partition(".<locals>.")[0]
+        change = functools.partial(templates.make, changes, function.rpartition(".")[2])
+        self.add(Function(module, outermost), change)
 
     def set(self, holder: Any, name: str, value: object) -> None:
         """Replace the attribute `name` of a module or a class, or add it."""
         self.add(Attribute(holder, name), lambda _: value)
 
-    def add(self, place: Attribute | functions.Function, change: Callable[[Any], Any]) -> None:
+    def add(self, place: Attribute | Function, change: Transform) -> None:
         """Make one edit: a `change` of the syntax of a function, or of the value of an attribute."""
         if earlier := edits_of(place):
             place = earlier[0].place  # it has the original
-        self.made.append(Edit(place, change))
+
+        def rebuild_without_it() -> None:
+            with contextlib.suppress(CannotApply):  # someone else has put code of their own there since
+                _rebuild(place)
+
+        self.on_undo(rebuild_without_it)
+        self.listen(self.made, Edit(place, change))
         _rebuild(place)
 
     def listen(self, listeners: list[Any], listener: object) -> None:
-        """Keep a `listener` in one of a service's lists."""
+        """Keep a `listener` in a list, such as a service's, until undo()."""
 
         def leave() -> None:
             if listener in listeners:
@@ -140,9 +149,7 @@ class Edits:
         """Undo these edits and those of every owner that needs them, and then tell each owner `why`."""
         failed = [self]
         for owner in failed:
-            failed += [
-                other for other in owners.values() if owner.name in other.needed and other not in failed
-            ]
+            failed += [other for other in _those_that_need(owner.name) if other not in failed]
         for owner in reversed(failed):
             owner.undo()
         for owner in failed:
@@ -154,28 +161,22 @@ class Edits:
 
         The owner stays listed until the end, so that a call which Ctrl-C cuts short can be made again.
         """
-        self.is_leaving = True
-        for edit in self.made:
-            with contextlib.suppress(CannotApply):  # someone else has put code of their own there since
-                _rebuild(edit.place)
         while self._undo_steps:
             self._undo_steps[-1]()
             self._undo_steps.pop()
-        for name in sorted(self.needed):
-            is_needed = any(name in owner.needed and not owner.is_leaving for owner in owners.values())
-            if name in owners and not owners[name].on_failure and not is_needed:
-                owners[name].undo()
-        if owners.get(self.name) is self:
-            del owners[self.name]
+        owners.pop(self.name, None)
+
+
+def _those_that_need(name: str) -> list[Edits]:
+    return [owner for owner in owners.values() if name in owner.needed]
 
 
 def edits_of(place: object) -> list[Edit]:
     """Return the edits that exist for a `place`, in the order in which they apply."""
-    staying = [owner for _, owner in sorted(owners.items()) if not owner.is_leaving]
-    return [edit for owner in staying for edit in owner.made if edit.place == place]
+    return [edit for name in sorted(owners) for edit in owners[name].made if edit.place == place]
 
 
-def _rebuild(place: Attribute | functions.Function) -> None:
+def _rebuild(place: Attribute | Function) -> None:
     place.rebuild([edit.change for edit in edits_of(place)])
 
 
@@ -186,6 +187,6 @@ def _expose(module: ModuleType) -> None:
     vars(hooks)[module.__name__.rpartition(".")[2]] = module
     vars(hooks)["in_dynamo"] = torch.compiler.is_dynamo_compiling
     # Otherwise dynamo would compile the guard's own functions, when compiled code happens to call them.
-    for function in functions.functions_in(module):
-        for code in functions.nested_code(function.__code__):
+    for function in functions_in(module):
+        for code in nested_code(function.__code__):
             torch._dynamo.eval_frame.skip_code(code)

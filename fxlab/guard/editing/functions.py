@@ -11,7 +11,6 @@ import contextlib
 import dataclasses
 import inspect
 import pickle
-import re
 import tokenize
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
@@ -24,6 +23,8 @@ from .templates import GLOBAL
 # Edited code carries its own syntax, as a last constant that starts with this. So a copy of the guard in
 # another package, of this release or an earlier one, can make its edits on top.
 SYNTAX = "the guard's syntax of this code"
+# What one edit does: it changes a function's syntax in place, or maps an attribute's value to a new one.
+Transform = Callable[[Any], Any]
 
 
 @dataclasses.dataclass
@@ -35,9 +36,9 @@ class Function:
 
     def __post_init__(self) -> None:
         self._known: list[CodeType] = []  # the original, and then each code that was built from it
-        self._changes: list[Callable[[Any], Any]] = []
+        self._changes: list[Transform] = []
 
-    def rebuild(self, changes: list[Callable[[Any], Any]]) -> None:
+    def rebuild(self, changes: list[Transform]) -> None:
         live = list(functions_in(self.module))
         running = next((each.__code__ for each in live if each.__code__.co_qualname == self.name), None)
         if running is None:
@@ -45,7 +46,7 @@ class Function:
         if running not in self._known:
             self._take_as_original(running)
         tree = self._tree(changes)
-        new = _compile(tree, self.name, self.module)
+        new = _compile(tree, running)
         if new == self._unchanged:
             new = self._known[0]
         else:
@@ -59,11 +60,11 @@ class Function:
             if function.__code__ in replaced:
                 function.__code__ = renewed[function.__code__.co_qualname]
 
-    def text(self, changes: list[Callable[[Any], Any]]) -> str:
+    def text(self, changes: list[Transform]) -> str:
         """Return the source that these `changes` give, without comments."""
         return ast.unparse(_definition(self._tree(changes)))
 
-    def _tree(self, changes: list[Callable[[Any], Any]]) -> Any:
+    def _tree(self, changes: list[Transform]) -> Any:
         tree = pickle.loads(self._syntax)
         for change in changes:
             if change not in self._in_original:
@@ -72,12 +73,14 @@ class Function:
 
     def _take_as_original(self, running: CodeType) -> None:
         """At the first edit, and again if another copy of the guard has since made its edits on top."""
-        tree = _syntax_of(running) or _parse(self.module, self.name)
-        unchanged = _compile(tree, self.name, self.module)
+        mismatch = f"{self.module.__name__}.{self.name} does not match its source; already patched?"
+        try:
+            tree = _syntax_of(running) or _parse(running, self.module)
+            unchanged = _compile(tree, running)
+        except (LookupError, StopIteration, SyntaxError, TypeError, tokenize.TokenError) as error:
+            raise CannotApply(mismatch) from error
         if _outline(unchanged) != _outline(running):
-            raise CannotApply(
-                f"{self.module.__name__}.{self.name} does not match its source; already patched?"
-            )
+            raise CannotApply(mismatch)
         self.line = _definition(tree).lineno
         self._syntax = pickle.dumps(tree)
         self._unchanged = unchanged
@@ -96,41 +99,21 @@ def _definition(tree: Any) -> Any:
     return tree.body[0].body[0] if isinstance(tree.body[0], ast.ClassDef) else tree.body[0]
 
 
-def definitions(module: ModuleType) -> Iterator[tuple[str, int, str]]:
-    """Yield each function's name, first line and text. Parsing whole files would slow install()."""
-    for name, line, text in _split_before("def |class ", inspect.getsource(module)):
-        if text.startswith("def"):
-            yield name, line, text
-        else:
-            yield from ((f"{name}.{m}", line + at, body) for m, at, body in _split_before("    def ", text))
-
-
-def _split_before(keyword: str, text: str) -> Iterator[tuple[str, int, str]]:
-    line, head = 0, re.compile(rf"(?:{keyword})\w+")
-    for part in re.split(rf"\n(?={head.pattern})", text):
-        if named := head.match(part):
-            yield named[0].split()[1], line, part + "\n"
-        line += part.count("\n") + 1
-
-
-def _parse(module: ModuleType, name: str) -> Any:
-    owner, is_method, _ = name.partition(".")
-    try:
-        line, text = next((line, text) for found, line, text in definitions(module) if found == name)
-        block = "".join(inspect.getblock(text.splitlines(keepends=True)))
-        tree = ast.parse((f"class {owner}:" if is_method else "") + "\n" * line + block)
-    except (StopIteration, SyntaxError, tokenize.TokenError) as error:
-        raise CannotApply(f"cannot read the source of {name}") from error
+def _parse(code: CodeType, module: ModuleType) -> Any:
+    """Only this function's lines, since parsing whole files would slow install()."""
+    above = code.co_firstlineno - 1
+    block = inspect.getblock(inspect.getsourcelines(module)[0][above:])
+    owner, is_method, _ = code.co_qualname.partition(".")
+    tree = ast.parse((f"class {owner}:" if is_method else "") + "\n" * above + "".join(block))
     if ast.get_docstring(_definition(tree)):  # the function object keeps its own
         del _definition(tree).body[0]
     return tree
 
 
-def _compile(tree: Any, name: str, module: ModuleType) -> CodeType:
-    lazy = __future__.annotations
-    flags = lazy.compiler_flag if vars(module).get("annotations") is lazy else 0
-    whole = compile(tree, str(module.__file__), "exec", flags, dont_inherit=True)
-    return next(code for code in nested_code(whole) if code.co_qualname == name)
+def _compile(tree: Any, like: CodeType) -> CodeType:
+    flags = like.co_flags & __future__.annotations.compiler_flag
+    whole = compile(tree, like.co_filename, "exec", flags, dont_inherit=True)
+    return next(code for code in nested_code(whole) if code.co_qualname == like.co_qualname)
 
 
 def _outline(function: CodeType) -> list[object]:

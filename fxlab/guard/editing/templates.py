@@ -1,18 +1,18 @@
-"""The language of an edit: a dict from what to find in a function, to the code that replaces it.
+"""The language of an edit. A change is the new body of a function, or a dict of replacements within it.
 
-A key is the text of an expression, an assignment, a del or a return; "f(" for any call of f; "if x:",
-"with f(" or "with x" for that whole statement; or BODY. In the replacement, `...` stands for what was there,
-and `_guard` leads to the guard's files (see hooks.py).
+A key of that dict is the text of an expression, an assignment, a del, a yield or a return; "f(" for any call
+of f; or "if x:", "with f(" or "with x" for that whole statement. In the new code, `...` stands for what was
+there, and `_guard` leads to the guard's files (see hooks.py).
 """
 
 import ast
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .errors import CannotApply
 
-BODY = "the whole body"
+Change = str | dict[str, str]
 MATCHED = (ast.Attribute, ast.Assign, ast.AugAssign, ast.Delete, ast.Global, ast.Return)
 # Each copy of the guard has a global of its own, such as _fxlab_guard.
 GLOBAL = "_" + __name__.removesuffix(".editing.templates").replace(".", "_").lstrip("_")
@@ -45,25 +45,31 @@ def inside(scope: str, name: str, unless_in_dynamo: bool = False) -> str:
     return code
 
 
-def replace(changes: Mapping[str, str], inner: str, function: Any) -> None:
-    """Make the `changes` in a `function`'s syntax, or in that of the `inner` function if one is named."""
-    unused = set(changes)
+def make(changes: Iterable[Change], name: str, syntax: Any) -> None:
+    """Make the `changes`, one after another, in the function of this `name` within the `syntax`."""
+    for function in ast.walk(syntax):
+        if isinstance(function, ast.FunctionDef) and function.name == name:
+            break
+    else:
+        raise CannotApply(f"{syntax.name} does not have: {name}")
+    for change in changes:
+        if isinstance(change, str):
+            function.body = fill(change, function.body)
+        else:
+            _replace(change, function)
+
+
+def _replace(replacements: dict[str, str], function: Any) -> None:
+    unused = set(replacements)
 
     def change(node: Any) -> Any:
         for key in _keys(node):
-            if key in changes:
+            if key in replacements:
                 unused.discard(key)
-                return fill(changes[key], node)
+                return fill(replacements[key], node)
         return transform_children(node, change)
 
-    for node in ast.walk(function):
-        if isinstance(node, ast.FunctionDef) and node.name == (inner or function.name):
-            if changes.keys() != {BODY}:  # the search is slow
-                transform_children(node, change)
-            if BODY in changes:
-                node.body = fill(changes[BODY], node.body)
-                unused.remove(BODY)
-            break
+    transform_children(function, change)
     if unused:
         raise CannotApply(f"{function.name} does not have: {', '.join(sorted(unused))}")
 
@@ -78,7 +84,8 @@ def _keys(node: Any) -> list[str]:
         return [f"with {key}" for key in _keys(node.items[0].context_expr)]
     if isinstance(node, ast.Call):
         return [ast.unparse(node), f"{ast.unparse(node.func)}("]
-    return [ast.unparse(node)] if isinstance(node, MATCHED) else []
+    is_yield = isinstance(node, ast.Expr) and isinstance(node.value, ast.Yield)
+    return [ast.unparse(node)] if is_yield or isinstance(node, MATCHED) else []
 
 
 def transform_children(node: ast.AST, change: Callable[[Any], Any]) -> ast.AST:

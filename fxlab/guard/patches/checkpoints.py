@@ -17,7 +17,6 @@ from typing import Any
 from torch.utils import checkpoint
 
 from ..editing.edits import Edits
-from ..editing.templates import BODY
 from ..services import compiles, threads
 
 ENDING = "try: ...\nexcept BaseException:\n gen.close()\n raise"
@@ -30,9 +29,7 @@ def apply(edits: Edits) -> None:
     edits.needs(compiles.apply)
     # Afterwards, since a checkpoint may begin during the compile, and the graph enters the cache only then.
     edits.listen(compiles.on_result, lambda result, frame: look_for_overlap())
-    edits.rewrite(
-        checkpoint, "_CheckpointFrame.__init__", {BODY: "_guard.checkpoints.look_for_overlap(self)\n..."}
-    )
+    edits.rewrite(checkpoint, "_CheckpointFrame.__init__", "_guard.checkpoints.look_for_overlap(self)\n...")
     if "gen" in checkpoint.checkpoint.__wrapped__.__code__.co_varnames:
         edits.rewrite(checkpoint, "checkpoint", {"ret = function(*args, **kwargs)": ENDING})
     edits.described.append("turns off the reordering of dynamo's cache, once threads' checkpoints overlap")

@@ -20,7 +20,6 @@ from torch.utils._config_module import ConfigModule, ContextDecorator, _ConfigEn
 
 from ..editing.edits import Edits
 from ..editing.errors import NotNeeded
-from ..editing.templates import BODY
 
 # Eager cond and flex attention change these settings on every call, and then put them back.
 BY_HAND = {
@@ -75,21 +74,13 @@ def apply(edits: Edits) -> None:
     private = {"return change": "return _guard.config_layers.private(self, changes, change)"}
     edits.rewrite(_config_module, "ConfigModule._make_closure_patcher", private)
     for (module, function), names in BY_HAND.items():
-        edits.rewrite(module, function, {BODY: f"with _guard.config_layers.own_values{names}: ..."})
+        edits.rewrite(module, function, f"with _guard.config_layers.own_values{names}: ...")
 
 
 def own_values(*names: str) -> "Patch":
     """Return a block in which assignments to these settings of dynamo's reach no other thread."""
     config = torch._dynamo.config
     return Patch(config, {name: getattr(config, name) for name in names}, is_shared=False)
-
-
-def _layers(entry: Any) -> list[_Layer]:
-    layers = vars(entry).setdefault("layers", [])
-    if type(entry) is not _LayeredEntry:
-        object.__setattr__(entry, "__class__", _LayeredEntry)
-        _layered.append(entry)
-    return layers
 
 
 def _flatten() -> None:
@@ -110,7 +101,10 @@ def _visible(entry: Any) -> _Layer | None:
 
 
 def _push(entry: Any, value: object, writer: object, shared: bool) -> None:
-    _layers(entry).append(_Layer(threading.get_ident(), value, writer, shared))
+    vars(entry).setdefault("layers", []).append(_Layer(threading.get_ident(), value, writer, shared))
+    if type(entry) is not _LayeredEntry:
+        object.__setattr__(entry, "__class__", _LayeredEntry)
+        _layered.append(entry)
 
 
 def _pop(entry: Any, writer: object) -> bool:

@@ -14,7 +14,6 @@ from typing import Any
 from torch._dynamo import mutation_guard
 
 from ..editing.edits import Edits
-from ..editing.templates import BODY
 
 
 class _Mine(threading.local):
@@ -39,9 +38,9 @@ def apply(edits: Edits) -> None:
         tracker.generation = Counter(tracker.generation)
         edits.on_undo(lambda: setattr(tracker, "generation", int(tracker.generation)))
         edits.described.append("replaces GenerationTracker.generation with an int that knows who adds to it")
-        counting = {BODY: "...\nGenerationTracker.generation = _guard.cuda_graph_steps.Counter(0)"}
+        counting = "...\nGenerationTracker.generation = _guard.cuda_graph_steps.Counter(0)"
         edits.rewrite(mutation_guard, tracker.clear.__qualname__, counting)
-        edits.rewrite(trees, "mark_step_begin", {BODY: "_guard.cuda_graph_steps.mine.steps.marks -= 1\n..."})
+        edits.rewrite(trees, "mark_step_begin", "_guard.cuda_graph_steps.mine.steps.marks -= 1\n...")
         own = {"self.get_curr_generation()": "_guard.cuda_graph_steps.own_step(self, ...)"}
         for method in ("update_generation", "in_new_torch_compile_invocation"):
             edits.rewrite(trees, f"CUDAGraphTreeManager.{method}", own)

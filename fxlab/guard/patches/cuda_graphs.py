@@ -22,7 +22,7 @@ from torch._dynamo import utils
 
 from ..editing.edits import Edits
 from ..editing.errors import NotNeeded
-from ..editing.templates import BODY, inside
+from ..editing.templates import inside
 from ..services.waits import TimedLock
 from ..services.warning import warn_once
 
@@ -47,10 +47,10 @@ def _patch_trees(edits: Edits, trees: Any) -> None:
     )
     for imported_here in vars(trees.local).values():  # see _stash
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(imported_here))
-    alone = {BODY: inside("waits.Holding(_guard.cuda_graphs.recording)", "_holding")}
+    alone = inside("waits.Holding(_guard.cuda_graphs.recording)", "_holding")
     for method in ("__init__", "run_eager", "record_function"):
         edits.rewrite(trees, f"CUDAGraphTreeManager.{method}", alone)
-    edits.rewrite(trees, "get_obj", {BODY: "_guard.cuda_graphs.set_up(local)\n..."})
+    edits.rewrite(trees, "get_obj", "_guard.cuda_graphs.set_up(local)\n...")
 
 
 def set_up(local: threading.local) -> None:

@@ -14,13 +14,12 @@ import threading
 import weakref
 from typing import Any
 
-from torch._C._dynamo import eval_frame
 from torch._dynamo import convert_frame
 from torch._dynamo.types import GuardedCode, wrap_guarded_code
 
 from ..editing.edits import Edits
 from ..services import compiles
-from ..services.compiles import Compile, cache_region, never_matching
+from ..services.compiles import Compile, cache_entries, cache_region, never_matching
 
 CHANGES = {
     "compute_cache_size(": "_guard.duplicate_compiles.uncount(..., frame)",
@@ -54,7 +53,7 @@ def announce(result: Any, converter: Any, frame: Any) -> Any:
 def reuse(converter: Any, frame: Any) -> Any:
     """A stored graph, if dynamo would have taken it from the cache had it looked just now."""
     me, code = weakref.ref(threading.current_thread()), frame.f_code
-    cached = [(code, entry.backend, entry) for entry in eval_frame._debug_get_cache_entry_list(code)]
+    cached = [(code, entry.backend, entry) for entry in cache_entries(frame)]
     waited = compiles.WholeCompile.mine()
     if not (waited and waited.is_beside_threads):
         return None
@@ -85,8 +84,7 @@ def _used_once(graph: Any) -> Any:
 
 def uncount(size: Any, frame: Any) -> Any:
     """Nor may such entries count towards accumulated_recompile_limit."""
-    entries = eval_frame._debug_get_cache_entry_list(frame.f_code)
-    spent = sum(SPENT in entry.guard_manager.id_matched_objs for entry in entries)
+    spent = sum(SPENT in entry.guard_manager.id_matched_objs for entry in cache_entries(frame))
     least = size.num_cache_entries_with_same_id_matched_objs
     return dataclasses.replace(
         size, **{name: max(count - spent, least) for name, count in vars(size).items()}

@@ -23,7 +23,7 @@ from torch.export import _trace
 from torch.nn.modules import module as nn_module
 
 from ..editing.edits import Edits
-from ..editing.templates import BODY, inside
+from ..editing.templates import inside
 from ..services import hand_overs, threads
 from ..services.scopes import Scope, new_list
 from ..services.turns import Turn
@@ -32,7 +32,6 @@ USES = (
     "_wrapped_call_impl",
     "__setattr__",
     "__getstate__",
-    "_named_members",
     "_apply",
     "_save_to_state_dict",
     "_load_from_state_dict",
@@ -41,7 +40,13 @@ USES = (
 # Dynamo traces these methods, and must not come to depend on whether an export is under way.
 WAITING = """\
 while not _guard.in_dynamo() and _guard.export_isolation.exports and _guard.export_isolation.wait({}): pass
-..."""
+"""
+# A loop over parameters() may be halfway when an export begins, so it looks again before each weight.
+STEPS = {
+    "members = get_members_fn(module)": "...\n{}",
+    "if v is None or v in memo:": "if v is None or v in memo:\n {} continue",
+    "yield (name, v)": "...\n{}",
+}
 SWITCHES = ("mkldnn", "nnpack", "cudnn")
 
 exports = new_list()
@@ -49,32 +54,31 @@ exports = new_list()
 
 def apply(edits: Edits) -> None:
     edits.needs(hand_overs.apply)
-    edits.rewrite(
-        _trace,
-        "_strict_export",
-        {BODY: inside("export_isolation.Export(mod, copies_containers=False)", "_export_scope")},
-    )
-    edits.rewrite(
-        _trace,
-        "_non_strict_export",
-        {BODY: inside("export_isolation.Export(mod, copies_containers=True)", "_export_scope")},
-    )
-    compiling = {BODY: inside("export_isolation.WithoutProperties()", "_plain_classes")}
+    exporting = inside("export_isolation.Export(mod, copies_containers={})", "_export_scope")
+    edits.rewrite(_trace, "_strict_export", exporting.format(False))
+    edits.rewrite(_trace, "_non_strict_export", exporting.format(True))
+    compiling = inside("export_isolation.WithoutProperties()", "_plain_classes")
     edits.rewrite(convert_frame, "ConvertFrameAssert.__call__", compiling)
 
     elsewhere = "not _guard.in_dynamo() and not _guard.export_isolation.Export.mine()"
-    pythons_own = {BODY: f"if {elsewhere}: return real_callable(*args, **kwargs)\n..."}
+    pythons_own = f"if {elsewhere}: return real_callable(*args, **kwargs)\n..."
     edits.rewrite(non_strict_utils, "_tensor_min_max", pythons_own)
     power = f"math.pow = lambda x, y: original_pow(x, y) if {elsewhere} else x ** y"
     edits.rewrite(non_strict_utils, "_override_builtin_ops", {"math.pow = lambda x, y: x ** y": power})
     switching = (
         "if _guard.threads.has_others():\n with _guard.export_isolation.backends_off(): yield\nelse: ..."
     )
-    edits.rewrite(_trace, "_ignore_backend_decomps", {BODY: switching})
+    edits.rewrite(_trace, "_ignore_backend_decomps", switching)
 
     for name in USES:
-        edits.rewrite(nn_module, f"Module.{name}", {BODY: WAITING.format("self")})
-    edits.rewrite(nn_module, "Module.__getattr__", {BODY: WAITING.format("self, name")})
+        edits.rewrite(nn_module, f"Module.{name}", WAITING.format("self") + "...")
+    edits.rewrite(nn_module, "Module.__getattr__", WAITING.format("self, name") + "...")
+    for step, code in STEPS.items():
+        edits.rewrite(nn_module, "Module._named_members", {step: code.format(WAITING.format("module"))})
+    unlisted = (
+        "... if _guard.in_dynamo() else _guard.export_isolation.without_properties(self.__class__, ...)"
+    )
+    edits.rewrite(nn_module, "Module.__dir__", {"dir(self.__class__)": unlisted})
 
 
 class Export(Scope):
@@ -119,7 +123,7 @@ class Export(Scope):
 
     def add_properties(self) -> None:
         for cls, name in self.containers:
-            setattr(cls, name, _waiting_property(name))
+            setattr(cls, name, _WaitingProperty(name))
 
     def remove_properties(self) -> None:
         for cls, name in self.containers:
@@ -139,23 +143,33 @@ class WithoutProperties:
             export.add_properties()
 
 
-def _waiting_property(name: str) -> property:
-    def read(module: Any) -> Any:
+class _WaitingProperty:
+    """Stands on a class for a list or a dict that its instances have, and is otherwise not to be seen."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, module: Any, cls: type) -> Any:
         if _is_being_exported(module):
             Turn().wait()  # a list holds no fake weights, so its reader goes on if this wait gives up
-        if name not in vars(module):
-            raise AttributeError(name)
-        return vars(module)[name]
+        return self._attributes(module)[self.name]
 
-    def write(module: Any, value: Any) -> None:
-        vars(module)[name] = value
+    def __set__(self, module: Any, value: Any) -> None:
+        vars(module)[self.name] = value
 
-    def delete(module: Any) -> None:
-        if name not in vars(module):
-            raise AttributeError(name)
-        del vars(module)[name]
+    def __delete__(self, module: Any) -> None:
+        del self._attributes(module)[self.name]
 
-    return property(read, write, delete)
+    def _attributes(self, module: Any) -> dict[str, Any]:
+        if module is None or self.name not in vars(module):
+            raise AttributeError(self.name)
+        return vars(module)
+
+
+def without_properties(cls: type, names: list[str]) -> list[str]:
+    """Return those of the `names` that dir(cls) would list on plain torch."""
+    added = {name for export in exports.copy() for owner, name in export.containers if issubclass(cls, owner)}
+    return [name for name in names if name not in added or hasattr(cls, name)]
 
 
 def _is_being_exported(module: Any) -> bool:

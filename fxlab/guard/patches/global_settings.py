@@ -15,7 +15,7 @@ from torch._dynamo import convert_frame
 
 from ..editing.edits import Edits
 from ..editing.errors import CannotApply
-from ..editing.templates import BODY, inside
+from ..editing.templates import inside
 from ..services import retracing
 from ..services.compiles import Compile
 from ..services.waits import Holding, TimedLock
@@ -52,13 +52,11 @@ def apply(edits: Edits) -> None:
         for setter, name in used.items()
     }
     careful["guards.check()"] = "... or _this_compile.changed_settings"
-    careful[BODY] = inside("compiles.Compile()", "_this_compile")
     edits.needs(retracing.apply)
-    edits.rewrite(convert_frame, "preserve_global_state.<locals>._fn", careful)
+    listening = inside("compiles.Compile()", "_this_compile")
+    edits.rewrite(convert_frame, "preserve_global_state.<locals>._fn", careful, listening)
     for module, name in SETTERS:
-        edits.rewrite(
-            module, name, {BODY: inside("global_settings.Setting()", "_setting", unless_in_dynamo=True)}
-        )
+        edits.rewrite(module, name, inside("global_settings.Setting()", "_setting", unless_in_dynamo=True))
 
 
 def _values() -> dict[str, object]:

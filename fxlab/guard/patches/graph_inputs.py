@@ -11,7 +11,6 @@ from threading import get_ident
 from torch._dynamo import graph_bytecode_inputs
 
 from ..editing.edits import Edits
-from ..editing.templates import BODY
 from ..services.per_thread import Container, localise
 
 TABLE = "index_to_external_object_weakref"
@@ -27,4 +26,4 @@ def apply(edits: Edits) -> None:
     localise(edits, module, {"keep_alive": []}, own=Container)
     localise(edits, module, {TABLE: None}, reader, own=_Table)
     for function in ("store_user_object_weakrefs", "reset_user_object_tracking"):
-        edits.rewrite(module, function, {BODY: f"_guard.{TABLE}.value = {type(vars(module)[TABLE])()}\n..."})
+        edits.rewrite(module, function, f"_guard.{TABLE}.value = {type(vars(module)[TABLE])()}\n...")

@@ -13,7 +13,7 @@ import textwrap
 from typing import Any
 
 from ..editing.edits import Edits
-from ..editing.templates import BODY, inside
+from ..editing.templates import inside
 from ..services.waits import TimedLock
 
 # One for all kernels: a lock on a kernel would not survive its pickling, and timings need a quiet GPU anyway.
@@ -21,7 +21,7 @@ tuning = TimedLock("another thread's tuning of a kernel", seconds=600)
 
 
 def apply(edits: Edits) -> None:
-    on_a_twin = {BODY: "kernel = _guard.inductor_kernels.twin_of(kernel)\n..."}
+    on_a_twin = "kernel = _guard.inductor_kernels.twin_of(kernel)\n..."
     edits.rewrite("torch._inductor.triton_bundler", "TritonBundler.put_static_autotuner", on_a_twin)
 
     def lock_each_step(heuristics: Any) -> None:

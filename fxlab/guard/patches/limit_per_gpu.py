@@ -13,13 +13,12 @@ import weakref
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
 from torch._dynamo import cache_size, convert_frame, guards
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
 from ..editing.edits import Edits
-from ..editing.templates import BODY
 from ..services import compiles, threads
+from ..services.compiles import cache_entries, cache_region
 
 # By a graph's guard manager: for each of its GPUs, dynamo's source for a value that is on it.
 _places: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
@@ -31,11 +30,9 @@ def apply(edits: Edits) -> None:
     edits.needs(compiles.apply)
     edits.listen(compiles.on_frame, _if_stopped)
     edits.listen(compiles.on_result, _stop_one_gpu)
-    finding = {BODY: "...\n_guard.limit_per_gpu.find_gpus(self.guard_manager, builder)"}
+    finding = "...\n_guard.limit_per_gpu.find_gpus(self.guard_manager, builder)"
     edits.rewrite(guards, "CheckFunctionManager.compile_check_fn", finding)
-    own = {
-        BODY: "if cache_entry and _guard.limit_per_gpu.is_elsewhere(cache_entry, frame): return False\n..."
-    }
+    own = "if cache_entry and _guard.limit_per_gpu.is_elsewhere(cache_entry, frame): return False\n..."
     edits.rewrite(cache_size, "_has_same_id_matched_objs", own)
     accumulated = {"exceeds_recompile_limit(": "_guard.limit_per_gpu.exceeds(cache_size, compile_id, frame)"}
     edits.rewrite(convert_frame, "_compile", accumulated)
@@ -78,13 +75,9 @@ def _is_here(entry: Any, frame: Any) -> bool:
     return bool(found) and all(mine == theirs for theirs, mine in found.items())
 
 
-def _entries(frame: Any) -> list[Any]:
-    return eval_frame._debug_get_cache_entry_list(frame.f_code)
-
-
 def exceeds(size: Any, compile_id: Any, frame: Any) -> Any:
     """Other GPUs' graphs do not count towards accumulated_recompile_limit either."""
-    if frame and _places and (others := sum(is_elsewhere(entry, frame) for entry in _entries(frame))):
+    if frame and _places and (others := sum(is_elsewhere(entry, frame) for entry in cache_entries(frame))):
         totals = {name: count - others for name, count in vars(size).items() if "same_id" not in name}
         size = dataclasses.replace(size, **totals)
         compile_id = dataclasses.replace(compile_id, frame_compile_id=compile_id.frame_compile_id - others)
@@ -94,16 +87,16 @@ def exceeds(size: Any, compile_id: Any, frame: Any) -> Any:
 def _stop_one_gpu(result: Any, frame: Any) -> None:
     """At the limit, torch would mark the function never to compile again, whatever the GPU."""
     if result.frame_exec_strategy.cur_action == FrameAction.RUN_ONLY and threads.has_others():
-        for entry in _entries(frame):
+        for entry in cache_entries(frame):
             if _is_here(entry, frame):
-                _at_the_limit[entry.guard_manager] = compiles.cache_region()
+                _at_the_limit[entry.guard_manager] = cache_region()
                 result.apply_to_code = False
 
 
 def _if_stopped(frame: Any) -> Any:
     """This comes before dynamo's lock, so that an uncompiled call does not wait for others' compiles."""
-    for entry in _entries(frame) if _at_the_limit else ():
-        if _at_the_limit.get(entry.guard_manager) == compiles.cache_region() and _is_here(entry, frame):
+    for entry in cache_entries(frame) if _at_the_limit else ():
+        if _at_the_limit.get(entry.guard_manager) == cache_region() and _is_here(entry, frame):
             uncompiled = FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.RUN_ONLY)
             return ConvertFrameReturn(uncompiled, apply_to_code=False)
     return None

@@ -21,7 +21,7 @@ from torch._dynamo import compiled_autograd
 from torch.utils import checkpoint
 
 from ..editing.edits import Edits
-from ..editing.templates import BODY, inside
+from ..editing.templates import inside
 from ..services import compiles, draws, hand_overs, threads
 from ..services.scopes import Scope, new_list
 from ..services.threads import NO_BACKWARD, backward_pass
@@ -64,11 +64,11 @@ def apply(edits: Edits) -> None:
     for function in ("_manual_seed_impl", "seed"):
         edits.rewrite(torch.random, function, seeding)
     calling = inside("own_rng.Backward(t_outputs)", "_backward", unless_in_dynamo=True)
-    edits.rewrite(torch.autograd.graph, "_engine_run_backward", {BODY: calling})
-    edits.rewrite(torch.random, "fork_rng", {BODY: inside("own_rng.Fork(enabled)", "_fork")})
+    edits.rewrite(torch.autograd.graph, "_engine_run_backward", calling)
+    edits.rewrite(torch.random, "fork_rng", inside("own_rng.Fork(enabled)", "_fork"))
     saving = {"torch.get_rng_state(": "_guard.own_rng.Fork(True).run(lambda: ...)"}
     edits.rewrite(checkpoint, draws.NON_REENTRANT, saving)
-    loading = {BODY: "_guard.own_rng.warn_if_drawing_past(main_code)\n..."}
+    loading = "_guard.own_rng.warn_if_drawing_past(main_code)\n..."
     edits.rewrite("torch._inductor.codecache", "CppPythonBindingsCodeCache.load_pybinding_async", loading)
 
 

@@ -18,21 +18,20 @@ from typing import Any
 from torch._dynamo import convert_frame, utils
 from torch._dynamo.variables import misc, user_defined
 from torch._functorch import aot_autograd
-from torch.fx import GraphModule
 
 from ..editing.edits import Edits
-from ..editing.templates import BODY, inside
+from ..editing.templates import inside
 from ..services import compiles, draws, threads
 from ..services.scopes import Scope, new_list
 
-# Where a compile may run the user's code. For a node of a graph, the arguments that show whether it does.
-DRAWERS = (
-    ("torch._dynamo.variables.nn_module", "initialize_lazy_module", ""),
-    ("torch._dynamo.variables.functions", "invoke_and_store_as_constant", ""),
-    ("torch._dynamo.symbolic_convert", "InstructionTranslatorBase.IMPORT_NAME", ""),
-    ("torch._dynamo.utils", "run_node", "node, args"),
-    ("torch._dynamo.output_graph", "OutputGraph._call_user_compiler", ""),
-)
+# Where a compile may run the user's code.
+DRAWERS = {
+    "torch._dynamo.variables.nn_module": "initialize_lazy_module",
+    "torch._dynamo.variables.functions": "invoke_and_store_as_constant",
+    "torch._dynamo.symbolic_convert": "InstructionTranslatorBase.IMPORT_NAME",
+    "torch._dynamo.utils": "run_node",
+    "torch._dynamo.output_graph": "OutputGraph._call_user_compiler",
+}
 PYTHONS: Any = vars(random)["_inst"]  # the generator behind the `random` module's functions
 # The rest of those functions get their numbers from the first two, by way of that object.
 SOURCES = ("random", "getrandbits")
@@ -43,30 +42,26 @@ def apply(edits: Edits) -> None:
     edits.needs(compiles.apply)
     edits.needs(draws.apply)
     preserving = convert_frame, "preserve_global_state.<locals>._fn"
-    on_a_copy = {BODY: inside("random_state.TorchCopy()", "_torch_copy")}
+    on_a_copy = inside("random_state.TorchCopy()", "_torch_copy")
     edits.rewrite(*preserving, on_a_copy)
     edits.rewrite(utils, "preserve_rng_state", on_a_copy)
 
     if "setstate" in convert_frame.preserve_global_state(int).__code__.co_names:
         restoring = {"random.setstate(": "None if _python_copy.generator else ..."}
-        edits.rewrite(*preserving, {**restoring, BODY: inside("random_state.PythonCopy()", "_python_copy")})
+        edits.rewrite(*preserving, restoring, inside("random_state.PythonCopy()", "_python_copy"))
     else:
         _intercept_cpp_restore(edits)
-    for module, function, node in DRAWERS:
-        edits.rewrite(module, function, {BODY: inside(f"random_state.Redirecting({node})", "_redirecting")})
+    for module, function in DRAWERS.items():
+        edits.rewrite(module, function, inside("random_state.Redirecting()", "_redirecting"))
     # Dynamo itself calls one of `random`'s functions for an example value, and reads its state.
     edits.rewrite(
         user_defined, "call_random_fn", {"fn(": "_guard.random_state.on_the_copy(fn)(*args, **kwargs)"}
     )
     edits.rewrite(misc, "RandomVariable.__init__", {"rand.getstate": "_guard.random_state.on_the_copy(...)"})
 
-    muted = "patch('torch.cuda.set_rng_state', {})"
-    muting = {
-        muted.format("lambda *args: None"): muted.format(
-            "_guard.random_state.muted(torch.cuda.set_rng_state)"
-        )
-    }
-    edits.rewrite(aot_autograd, "create_aot_state", muting)
+    for_all = "patch('torch.cuda.set_rng_state', lambda *args: None)"
+    for_one = "patch('torch.cuda.set_rng_state', _guard.random_state.muted(torch.cuda.set_rng_state))"
+    edits.rewrite(aot_autograd, "create_aot_state", {for_all: for_one})
 
 
 def muted(setter: Callable[..., None]) -> Callable[..., None]:
@@ -133,8 +128,8 @@ class Redirecting(Scope):
 
     under_way = new_list()
 
-    def __init__(self, node: Any = None, arguments: Any = ()) -> None:
-        self.copy = _python_copy() if node is None or _runs_users_code(node, arguments) else None
+    def __init__(self) -> None:
+        self.copy = _python_copy()
 
     def begin(self) -> None:
         if self.copy:
@@ -165,14 +160,6 @@ def _call(name: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(random.Random, name)(step.copy if step else PYTHONS, *args, **kwargs)
 
 
-def _runs_users_code(node: Any, arguments: Any = ()) -> bool:
-    """Whether a graph's node does: itself, or in a body such as a branch of cond."""
-    package = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
-    bodies = [part for body in arguments if isinstance(body, GraphModule) for part in body.modules()]
-    inner = [inner for body in bodies if isinstance(body, GraphModule) for inner in body.graph.nodes]
-    return package not in ("torch", "_operator", "builtins", "math") or any(map(_runs_users_code, inner))
-
-
 class _Mine(threading.local):
     def __init__(self) -> None:
         self.last_saved: object = None  # what Python's getstate() returned
@@ -188,7 +175,7 @@ def _intercept_cpp_restore(edits: Edits) -> None:
     edits.rewrite(
         random, "Random.getstate", {f"return {state}": f"return _guard.random_state.saving({state})"}
     )
-    dropping = {BODY: "if self is _inst and _guard.random_state.is_unwanted(state): return\n..."}
+    dropping = "if self is _inst and _guard.random_state.is_unwanted(state): return\n..."
     edits.rewrite(random, "Random.setstate", dropping)
     edits.listen(compiles.on_frame, _drop_the_coming_restore)
     edits.listen(compiles.around_compile, PythonCopy)

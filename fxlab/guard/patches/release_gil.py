@@ -17,7 +17,6 @@ import torch
 
 from ..editing.edits import Edits
 from ..editing.errors import CannotApply
-from ..editing.templates import BODY
 
 HOLDING = "kernel({}); Py_RETURN_NONE;"
 # A template for str.format. The destructor takes the GIL back even if the kernel throws. At exit, Python
@@ -48,11 +47,12 @@ def apply(edits: Edits) -> None:
     def patch(codecache: Any) -> None:
         if codecache.CppPythonBindingsCodeCache.call_entry_function != HOLDING:
             raise CannotApply("Inductor calls its kernels in another way")
-        changes = {
-            BODY: "main_code, _call = _guard.release_gil.release(main_code, cls.call_entry_function)\n...",
-            "cls.call_entry_function": "_call",
-        }
-        edits.rewrite(codecache, "CppPythonBindingsCodeCache.load_pybinding_async", changes)
+        edits.rewrite(
+            codecache,
+            "CppPythonBindingsCodeCache.load_pybinding_async",
+            {"cls.call_entry_function": "_call"},
+            "main_code, _call = _guard.release_gil.release(main_code, cls.call_entry_function)\n...",
+        )
 
     edits.once_imported("torch._inductor.codecache", patch)
 

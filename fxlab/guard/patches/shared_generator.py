@@ -24,7 +24,7 @@ from torch._prims import rng_prims
 from torch.utils import checkpoint
 
 from ..editing.edits import PACKAGE, Attribute, Edits
-from ..editing.templates import BODY, inside
+from ..editing.templates import inside
 from ..services import draws, threads
 from ..services.draws import SHARED, as_bytes
 from ..services.scopes import Scope, new_list
@@ -48,22 +48,20 @@ def apply(edits: Edits) -> None:
     edits.listen(threads.on_start, _thread_starts)
 
     # The reentrant form. A node has edges only if it was made with grad on.
+    saving = {"torch.get_rng_state(": "_block.saved(...)"}
+    keeping = {"ctx.inputs = []": "...\nctx._guard_block = _block"}
     first = inside("shared_generator.Block(bool(ctx.next_functions))", "_block")
     again = inside("shared_generator.Block(True, getattr(ctx, '_guard_block', None))", "_again")
-    saving = {
-        "torch.get_rng_state(": "_block.saved(...)",
-        "ctx.inputs = []": "...\nctx._guard_block = _block",
-    }
-    edits.rewrite(checkpoint, "CheckpointFunction.forward", {**saving, BODY: first})
+    edits.rewrite(checkpoint, "CheckpointFunction.forward", saving, keeping, first)
     edits.rewrite(checkpoint, "CheckpointFunction.backward", {"with torch.random.fork_rng(": again})
 
-    changes = {
-        BODY: inside("shared_generator.Block(torch.is_grad_enabled())", "_block"),
-        "torch.get_rng_state(": "_block.saved(...)",
-        "with _checkpoint_hook(": "_block.saved_tensors = new_frame.weak_holders\n...",
-        "with torch.random.fork_rng(": inside("shared_generator.Block(True, _block)", "_again"),
-    }
-    edits.rewrite(checkpoint, draws.NON_REENTRANT, changes)
+    # The non-reentrant form has both passes in one function.
+    keeping = {"with _checkpoint_hook(": "_block.saved_tensors = new_frame.weak_holders\n..."}
+    first = inside("shared_generator.Block(torch.is_grad_enabled())", "_block")
+    again = inside("shared_generator.Block(True, _block)", "_again")
+    edits.rewrite(
+        checkpoint, draws.NON_REENTRANT, saving, keeping, {"with torch.random.fork_rng(": again}, first
+    )
     edits.add(Attribute(type(rng_prims.run_and_save_rng_state), "__call__"), _one_operator)
 
     saving = {"default_generator.get_state(": "_guard.shared_generator.gpu_saved(default_generator, ...)"}

@@ -25,7 +25,6 @@ from torch._dynamo.variables import builder, nn_module
 from torch._subclasses import meta_utils
 
 from ..editing.edits import Edits
-from ..editing.templates import BODY
 from ..services import retracing
 
 CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
@@ -45,9 +44,8 @@ except Exception as _error:
 finally:
     _guard.stale_graphs.mine.compile = _outer"""
 
-listeners: list[
-    Callable[[str], object]
-] = []  # each is told dynamo's name for a changed value, such as G['SCALE']
+# Each is told dynamo's name for a changed value, such as G['SCALE'].
+listeners: list[Callable[[str], object]] = []
 
 
 class _Mine(threading.local):
@@ -77,27 +75,25 @@ def trace_again(what: str) -> bool:
 def compare_values(edits: Edits) -> None:
     """Only tell the `listeners` of each change. `fxlab check` uses this part alone, to report one."""
 
-    def before_and_after(call: str) -> dict[str, str]:
-        return {BODY: f"_guard.stale_graphs.{call}\ntry: ...\nfinally: _guard.stale_graphs.{call}"}
+    def before_and_after(call: str) -> str:
+        return f"_guard.stale_graphs.{call}\ntry: ...\nfinally: _guard.stale_graphs.{call}"
 
-    edits.rewrite(convert_frame, "_compile", {BODY: COMPILING})
-    edits.rewrite(
-        output_graph, "OutputGraph.__init__", {BODY: "...\n_guard.stale_graphs.begin(self, f_code)"}
-    )
+    edits.rewrite(convert_frame, "_compile", COMPILING)
+    edits.rewrite(output_graph, "OutputGraph.__init__", "...\n_guard.stale_graphs.begin(self, f_code)")
     # Dynamo reads a container or a tensor at some moment inside each of these.
     edits.rewrite(
         builder, "VariableBuilder.__call__", before_and_after("reading(self.source, value, self.tx)")
     )
     edits.rewrite(meta_utils, "MetaTensorDescriber.describe_tensor", before_and_after("copying(t)"))
-    edits.rewrite(_guards, "GuardsSet.add", {BODY: "_guard.stale_graphs.relying(guard)\n..."})
+    edits.rewrite(_guards, "GuardsSet.add", "_guard.stale_graphs.relying(guard)\n...")
     edits.rewrite(_guards, "Guard.create", before_and_after("comparing(self, builder)"))
 
     # A lazy module changes its class and its parameters here.
     lazy = "if '_initialize_hook' in vars(mod): _guard.stale_graphs.own_change(mod, '')\n..."
-    edits.rewrite(nn_module, "initialize_lazy_module", {BODY: lazy})
+    edits.rewrite(nn_module, "initialize_lazy_module", lazy)
     for method, attribute in CHANGERS.items():
         changing = f"if not _guard.in_dynamo(): _guard.stale_graphs.own_change(self, {attribute})\n..."
-        edits.rewrite(torch.nn.modules.module, f"Module.{method}", {BODY: changing})
+        edits.rewrite(torch.nn.modules.module, f"Module.{method}", changing)
 
 
 class _Trace:

@@ -19,7 +19,7 @@ from torch.fx import _symbolic_trace, graph
 from torch.fx.experimental import proxy_tensor
 
 from ..editing.edits import Edits
-from ..editing.templates import BODY, inside
+from ..editing.templates import inside
 from ..services import compiles
 from ..services.per_thread import Container, localise
 from ..services.turns import Turn
@@ -88,17 +88,16 @@ def patcher(turn: TraceTurn, new_patcher: Callable[[], Any]) -> Iterator[Any]:
 def apply(edits: Edits) -> None:
     edits.needs(compiles.apply)
     edits.listen(compiles.around_compile, functools.partial(Turn, is_compile=True))
-    edits.rewrite(graph, "Graph.create_node", {BODY: "_guard.turns.show_progress()\n..."})
-    edits.rewrite("torch._inductor.compile_fx", "compile_fx_inner", {BODY: inside("turns.Build()", "_build")})
+    edits.rewrite(graph, "Graph.create_node", "_guard.turns.show_progress()\n...")
+    edits.rewrite("torch._inductor.compile_fx", "compile_fx_inner", inside("turns.Build()", "_build"))
 
     in_turn = inside("take_turns.TraceTurn(_guard.take_turns.patches_torch(self))", "_turn")
-    edits.rewrite(_symbolic_trace, "Tracer.trace", {"with _new_patcher(": in_turn})
     patching = {"_new_patcher()": "_guard.take_turns.patcher(_turn, _new_patcher)"}
-    edits.rewrite(_symbolic_trace, "Tracer.trace", patching)
+    edits.rewrite(_symbolic_trace, "Tracer.trace", {"with _new_patcher(": in_turn}, patching)
     # These change global state before they reach Tracer.trace, so their turn starts earlier.
     in_turn = inside("take_turns.TraceTurn(not _guard.take_turns.is_eager_control_flow())", "_turn")
-    edits.rewrite(proxy_tensor, "_MakefxTracer.trace", {BODY: in_turn})
-    whole = {BODY: inside("take_turns.TraceTurn()", "_turn")}
+    edits.rewrite(proxy_tensor, "_MakefxTracer.trace", in_turn)
+    whole = inside("take_turns.TraceTurn()", "_turn")
     edits.rewrite(_trace, "_export", whole)
     edits.rewrite(_trace, "_export_for_training", whole)
     edits.rewrite(exported_program, "ExportedProgram.run_decompositions", whole)

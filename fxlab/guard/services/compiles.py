@@ -10,7 +10,7 @@ from torch._dynamo import convert_frame
 from torch._dynamo.guards import GuardManagerWrapper
 
 from ..editing.edits import PACKAGE, Edits
-from ..editing.templates import BODY, inside
+from ..editing.templates import inside
 from . import threads
 from .scopes import Scope, new_list
 
@@ -29,10 +29,13 @@ _set_reordering = eval_frame._set_lru_cache  # type: ignore[attr-defined]
 def apply(edits: Edits) -> None:
     edits.needs(threads.apply)
     edits.listen(threads.on_start, _thread_starts)
-    entry = convert_frame, "CatchErrorsWrapper.__call__"
-    edits.rewrite(*entry, {"self._torchdynamo_orig_backend(": "_guard.compiles.finish(..., frame)"})
-    edits.rewrite(*entry, {"with compile_lock": inside("compiles.WholeCompile()", "_compile_scope")})
-    edits.rewrite(*entry, {BODY: "if _result := _guard.compiles.look_at(frame): return _result\n..."})
+    edits.rewrite(
+        convert_frame,
+        "CatchErrorsWrapper.__call__",
+        {"self._torchdynamo_orig_backend(": "_guard.compiles.finish(..., frame)"},
+        {"with compile_lock": inside("compiles.WholeCompile()", "_compile_scope")},
+        "if _result := _guard.compiles.look_at(frame): return _result\n...",
+    )
     edits.on_undo(_free_the_order)
 
 
@@ -92,6 +95,11 @@ def finish(result: Any, frame: Any) -> Any:
     for listener in on_result.copy():
         listener(result, frame)
     return result
+
+
+def cache_entries(frame: Any) -> list[Any]:
+    """Return the entries of dynamo's cache for the function of this `frame`."""
+    return eval_frame._debug_get_cache_entry_list(frame.f_code)
 
 
 def never_matching() -> Any:

@@ -53,8 +53,7 @@ def apply(edits: Edits) -> None:
         "initial_seed": {},
     }
     for function, hearing in calls.items():
-        edits.rewrite(torch.random, function, hearing)
-        edits.rewrite(torch.random, function, {"default_generator": "_guard.draws.current()"})
+        edits.rewrite(torch.random, function, hearing, {"default_generator": "_guard.draws.current()"})
     edits.described.append(f"registers a Python kernel at BackendSelect, once needed, for: {OPERATORS}")
     edits.on_undo(_remove_kernels)
 

@@ -15,7 +15,6 @@ from concurrent.futures import thread as executor
 from typing import Any
 
 from ..editing.edits import Edits
-from ..editing.templates import BODY
 from . import threads
 
 # By the key that its value gets in the context: a function of the work. It returns None to add nothing.
@@ -51,11 +50,11 @@ def apply(edits: Edits) -> None:
     if sys.version_info >= (3, 14):
         task, running = "task", "result = ctx.run(self.task)"
     doing = "_guard.hand_overs.mine.take({})\n...\n_guard.hand_overs.mine.take(None)"
-    edits.rewrite(executor, "_WorkItem.__init__", {BODY: f"{IF_HEARD}give(self, {task})\n..."})
+    edits.rewrite(executor, "_WorkItem.__init__", f"{IF_HEARD}give(self, {task})\n...")
     edits.rewrite(executor, "_WorkItem.run", {running: doing.format("self")})
 
     for name in ("ApplyResult.__init__", "IMapIterator.__init__"):
-        edits.rewrite("multiprocessing.pool", name, {BODY: f"...\n{IF_HEARD}give_to_pool(self)"})
+        edits.rewrite("multiprocessing.pool", name, f"...\n{IF_HEARD}give_to_pool(self)")
     working = {
         "result = (True, func(*args, **kwds))": doing.format("_guard.hand_overs.pool_results.get(job)")
     }
@@ -66,7 +65,7 @@ def apply(edits: Edits) -> None:
         edits.rewrite(queue, "Queue.put", {"self.unfinished_tasks += 1": f"...\n{IF_HEARD}put(self, item)"})
         edits.rewrite(queue, "Queue.get", {"return item": f"{IF_HEARD}got(self, item)\n..."})
         # For a thread that was already waiting in get() when the guard was installed.
-        edits.rewrite(queue, "Queue._get", {BODY: f"{IF_HEARD}got(self, self.queue[0])\n..."})
+        edits.rewrite(queue, "Queue._get", f"{IF_HEARD}got(self, self.queue[0])\n...")
 
 
 def stop_listening(key: object) -> None:

@@ -9,13 +9,15 @@ import ast
 import functools
 import importlib
 import re
+from importlib.machinery import SourceFileLoader
+from inspect import CO_OPTIMIZED
 from threading import get_ident
 from types import ModuleType
 from typing import Any
 
 from ..editing import hooks
 from ..editing.edits import Edits
-from ..editing.functions import Function, definitions
+from ..editing.functions import Function, nested_code
 from ..editing.templates import fill, transform_children
 from .scopes import in_forked_child
 from .trace_threads import thread_served
@@ -103,11 +105,16 @@ def localise(
     """
     variables = {name: own(module, name, value) for name, value in idle.items()}
     vars(hooks).update(variables)
-    mention = re.compile(rf"\b({'|'.join(idle)})\b")
     for user in (module, *map(importlib.import_module, users)):
-        for name, _, text in definitions(user):
-            if mention.search(text):
-                edits.add(Function(user, name), functools.partial(_redirect, variables))
+        for function in _functions_that_use(set(idle), user):
+            edits.add(Function(user, function), functools.partial(_redirect, variables))
+
+
+def _functions_that_use(names: set[str], module: ModuleType) -> list[str]:
+    """This reads the module's file, so that a function which someone has replaced is not overlooked."""
+    whole: Any = SourceFileLoader("", str(module.__file__)).get_code("")
+    users = [code for code in nested_code(whole) if code.co_flags & CO_OPTIMIZED and names & {*code.co_names}]
+    return sorted({code.co_qualname.partition(".<locals>.")[0] for code in users})
 
 
 def _redirect(variables: dict[str, Variable], node: Any) -> Any:

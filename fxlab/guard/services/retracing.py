@@ -12,7 +12,6 @@ from torch._dynamo import convert_frame, guards
 from torch._dynamo.types import GuardedCode, wrap_guarded_code
 
 from ..editing.edits import Edits
-from ..editing.templates import BODY
 from . import compiles
 from .warning import warn_once
 
@@ -28,9 +27,8 @@ _restless: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 def apply(edits: Edits) -> None:
     edits.needs(compiles.apply)
-    edits.rewrite(
-        convert_frame, "ConvertFrameAssert.__call__", {BODY: RETRYING, "_compile(": "attempt.settle(...)"}
-    )
+    settling = {"_compile(": "attempt.settle(...)"}
+    edits.rewrite(convert_frame, "ConvertFrameAssert.__call__", settling, RETRYING)
     # Dynamo asserts that a new graph's guards pass, which they need not once something has changed.
     excused = {"self.guard_manager.check(": "... or _guard.retracing.has_changed()"}
     edits.rewrite(guards, "CheckFunctionManager.__init__", excused)

@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 
 from ..editing.edits import Edits
-from ..editing.templates import BODY
 
 # Each is called with a thread that is about to start, on the thread that starts it.
 on_start: list[Callable[[threading.Thread], object]] = []
@@ -19,7 +18,7 @@ NO_BACKWARD = -1
 
 def apply(edits: Edits) -> None:
     starting = "if not _guard.in_dynamo(): _guard.threads.starting(self)\n..."
-    edits.rewrite(threading, "Thread.start", {BODY: starting})
+    edits.rewrite(threading, "Thread.start", starting)
 
 
 def starting(thread: threading.Thread) -> None:

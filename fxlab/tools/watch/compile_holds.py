@@ -17,7 +17,6 @@ import torch
 from torch._dynamo.output_graph import OutputGraph
 from torch.fx import _symbolic_trace
 
-from ...guard.editing.templates import BODY
 from ...results.stacks import cpu_seconds, stack_of
 from . import patching
 from .spans import Span
@@ -46,7 +45,7 @@ class Holds:
         # By this point a trace has set the flag and patched nn.Module. Not every compile traces.
         patching.wrap(_symbolic_trace, "_patch_wrapped_functions", self._then_hold)
         patching.wrap(OutputGraph, "call_user_compiler", self._then_hold)
-        turn = {BODY: "if not _watch_in_dynamo(): _watch_turn('calls a module')\n..."}
+        turn = "if not _watch_in_dynamo(): _watch_turn('calls a module')\n..."
         named = {"_watch_turn": self.take_turn, "_watch_in_dynamo": torch.compiler.is_dynamo_compiling}
         patching.insert("torch.nn.modules.module", "Module._wrapped_call_impl", turn, **named)
         self._start_watchdog()

@@ -7,7 +7,6 @@ import sys
 import threading
 from typing import Any
 
-from ...guard.editing.templates import BODY
 from . import patching
 from .watcher import Watcher
 
@@ -20,7 +19,7 @@ class Config(threading.local):
 
     def listen(self) -> None:
         setter = "torch.utils._config_module", "ConfigModule.__setattr__"
-        patching.insert(*setter, {BODY: "...\n_watch_config(self, name, value)"}, _watch_config=self._heard)
+        patching.insert(*setter, "...\n_watch_config(self, name, value)", _watch_config=self._heard)
 
     def _heard(self, config: Any, name: str, value: object) -> None:
         # What torch sets, as in a config.patch block, is meant for that thread alone.

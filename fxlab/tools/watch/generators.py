@@ -19,7 +19,6 @@ from typing import Any
 
 import torch
 
-from ...guard.editing.templates import BODY
 from ...guard.services.draws import as_bytes
 from . import patching
 from .call_sites import is_fxlabs, own_line
@@ -75,7 +74,7 @@ class Generators:
             hear = f"if self is _inst: _watch_python({name!r})"
             body = f"try: ...\nfinally:\n {hear}" if name == "getstate" else f"_watch_look()\n...\n{hear}"
             hooks = {"_watch_python": self._python_call, "_watch_look": PYTHON.look}
-            patching.insert("random", f"Random.{name}", {BODY: body}, **hooks)
+            patching.insert("random", f"Random.{name}", body, **hooks)
         patching.hidden(self._torch_call)
         patching.hidden(self._call)
 
@@ -183,5 +182,5 @@ def listen_without_pauses(watcher: Watcher) -> None:
                 watcher.report("draws-rewound", what)
 
     for name, module in (("cpu", "torch.random"), ("cuda", "torch.cuda.random")):
-        body = {BODY: f"_watch_restoring({name!r}, new_state)\n..."}
+        body = f"_watch_restoring({name!r}, new_state)\n..."
         patching.insert(module, "set_rng_state", body, _watch_restoring=restoring)

@@ -18,7 +18,6 @@ from torch._subclasses import FakeTensor
 from torch.fx import Tracer
 
 from ...guard.editing.errors import NotNeeded
-from ...guard.editing.templates import BODY
 from ...guard.patches import device_guard, stale_graphs
 from ...results.environment import describe
 from ...results.outcomes import summary
@@ -54,7 +53,7 @@ def attach(watcher: Watcher, holding: bool) -> None:
     _listen_for_stale_graphs(watcher)
     body = "_watch_turn('calls a compiled function')\n" * holding + HEAR_ERRORS
     patching.insert(
-        *COMPILE_WRAPPER, {BODY: body}, _watch_passing=watcher.passing, _watch_turn=holds and holds.take_turn
+        *COMPILE_WRAPPER, body, _watch_passing=watcher.passing, _watch_turn=holds and holds.take_turn
     )
     if holds:
         Generators(watcher, holds)
@@ -95,7 +94,7 @@ def _listen_for_spans(watcher: Watcher) -> None:
 
     patching.wrap(convert_frame, "_compile", compile_frame)
     patching.wrap(Tracer, "trace", trace)
-    counting = {BODY: "_watch_watcher.counts['compile_calls'] += 1\n..."}
+    counting = "_watch_watcher.counts['compile_calls'] += 1\n..."
     patching.insert("torch._dynamo.eval_frame", "optimize", counting, _watch_watcher=watcher)
 
 
@@ -125,9 +124,9 @@ def _listen_for_errors(watcher: Watcher) -> None:
     patching.insert("multiprocessing.pool", "worker", in_a_pool, _watch_failed=watcher.failed)
     # Threads ask for this at birth, so it holds even if the script sets threading.excepthook.
     patching.wrap(threading, "_make_invoke_excepthook", thread_born)
-    patching.insert("torch._dynamo", "reset", {BODY: "_watch_reset()\n..."}, _watch_reset=resetting)
+    patching.insert("torch._dynamo", "reset", "_watch_reset()\n...", _watch_reset=resetting)
     for place in RAISERS:
-        patching.insert(*place, {BODY: HEAR_ERRORS}, _watch_passing=watcher.passing)
+        patching.insert(*place, HEAR_ERRORS, _watch_passing=watcher.passing)
 
 
 def _listen_for_eager(watcher: Watcher) -> None:
@@ -198,7 +197,7 @@ def _listen_to_is_compiling(watcher: Watcher) -> None:
         finally:
             del asking.now
 
-    body = {BODY: "if _watch_watcher.spans: _watch_asked()\n..."}
+    body = "if _watch_watcher.spans: _watch_asked()\n..."
     patching.insert("torch.compiler", "is_compiling", body, _watch_watcher=watcher, _watch_asked=asked)
 
 
@@ -210,7 +209,7 @@ def _listen_for_exported_calls(watcher: Watcher) -> None:
             watcher.report("export-call", what, holder="")
 
     asking = "if not _watch_in_dynamo() and _watch_watcher.spans and not _watch_watcher.spans.mine():"
-    body = {BODY: f"{asking} _watch_called(self)\n..."}
+    body = f"{asking} _watch_called(self)\n..."
     patching.insert(
         "torch.nn.modules.module", "Module._call_impl", body, _watch_watcher=watcher, _watch_called=called
     )

@@ -13,6 +13,7 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 from ...guard.editing.edits import Attribute, Edits
 from ...guard.editing.errors import CannotApply
+from ...guard.editing.templates import Change
 
 unattached: list[str] = []  # the functions that a listener could not get into
 _numbers = itertools.count()
@@ -46,13 +47,13 @@ def wrapped(listener: Callable[..., Any], original: Any) -> Any:
     return functools.wraps(original)(through)
 
 
-def insert(module: str, function: str, changes: dict[str, str], **hooks: Any) -> None:
+def insert(module: str, function: str, change: Change, **hooks: Any) -> None:
     """Put a listener into one of torch's functions, in place. The `hooks` become globals of the `module`."""
 
     def apply(edits: Edits) -> None:
         def once_imported(found: Any) -> None:
             vars(found).update(hooks)
-            edits.rewrite(found, function, changes)
+            edits.rewrite(found, function, change)
 
         edits.once_imported(module, once_imported)
 

@@ -203,3 +203,32 @@ def case_a_helper_knows_of_the_export_and_a_missing_list_is_an_attribute_error()
     guard.install()
     assert exported() == plain
     assert not pool.submit(torch.compiler.is_exporting).result(WAIT)
+
+
+def case_a_loop_over_the_weights_that_an_export_overtakes_gets_real_ones():
+    guard.install()
+    net = Net()
+    net.last = nn.Linear(3, 3, bias=False)
+    net.last.register_parameter("gain", nn.Parameter(torch.ones(3)))  # it comes after a weight that is None
+    expected = list(net.parameters())
+    for taken in range(1, len(expected)):
+        weights = net.parameters()
+        before = [next(weights) for _ in range(taken)]
+        with exporting(net, until_the_main_thread_waits):
+            after = list(weights)
+        assert list(map(id, before + after)) == list(map(id, expected))
+
+
+def case_exported_code_that_looks_at_its_own_class_finds_nothing_of_ours():
+    class Model(nn.Module):
+        def forward(self, x):
+            return x * dir(self).count("scales") + hasattr(Model, "scales") + ("scales" in dir(other))
+
+    def exported():
+        return str(torch.export.export(model, (X,)).graph)
+
+    model, other = Model(), Model()
+    model.scales = [2.0]
+    plain = exported()
+    guard.install()
+    assert in_thread(exported) == plain

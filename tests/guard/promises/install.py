@@ -320,7 +320,7 @@ def case_the_diff_names_every_change():
         elif ".code" not in name:
             assert name.rpartition(".")[2] in text, name
     assert {"threading.Thread.start", "torch.fx._symbolic_trace.Tracer.trace"} <= set(headers)
-    assert re.search(r"(?m)^- +with _new_patcher.*\n\+ +with _fxlab_guard.take_turns.patcher", text)
+    assert re.search(r"(?m)^- +with _new_patcher.*\n(\+.*\n)*\+ +with _fxlab_guard.take_turns.patcher", text)
 
 
 def case_threads_that_wait_in_edited_code_survive_uninstall():
