@@ -34,8 +34,10 @@ def apply(edits: Edits) -> None:
     instead = "... if torch.is_anomaly_enabled() else _guard.anomaly_mode.recording_lines()"
     for function in ("create_joint", "create_functional_call"):
         edits.rewrite(graph_capture_wrappers, function, {"torch.autograd.detect_anomaly(": instead})
-    marked = {"fx_traceback.set_current_meta(": "_guard.anomaly_mode.marked(...)"}
-    edits.rewrite(interpreter, "Interpreter._set_current_node", marked)
+    marking = "_guard.anomaly_mode.mark()"
+    edits.rewrite(
+        interpreter, "Interpreter._set_current_node", {"yield": f"...\n{marking}"}, f"{marking}\n..."
+    )
     looked_up = {"node.metadata.get('traceback_', [])": "... or _guard.anomaly_mode.stack_of(node)"}
     edits.rewrite(logging_utils, "setup_stacktrace_preservation_hooks", looked_up)
 
@@ -56,15 +58,7 @@ def recording_lines() -> Iterator[None]:
         _lines.marks, _lines.yet_to_run = outer, {}
 
 
-@contextlib.contextmanager
-def marked(on_one_line: Any) -> Iterator[None]:
-    _mark()
-    with on_one_line:
-        yield
-        _mark()
-
-
-def _mark() -> None:
+def mark() -> None:
     if _lines.marks:
         stack = traceback.get_current_meta().get("stack_trace", "")
         _lines.marks.append((torch.autograd._get_sequence_nr(), [stack]))
@@ -73,7 +67,7 @@ def _mark() -> None:
 def stack_of(node: Any) -> list[str]:
     if not _lines.marks:
         return []
-    _mark()
+    mark()
     number, yet_to_run = node._sequence_nr(), _lines.yet_to_run
     index = bisect.bisect_right(_lines.marks, number, key=lambda mark: mark[0])
     stack = _lines.marks[min(index, len(_lines.marks) - 1)][1]

@@ -29,6 +29,8 @@ BY_HAND = {
     ),
     ("torch._dynamo.utils", "disable_cache_limit"): ("recompile_limit", "accumulated_recompile_limit"),
 }
+CHANGE = "ConfigModule._make_closure_patcher.<locals>.change"
+REVERT = f"{CHANGE}.<locals>.revert"
 
 
 @dataclass(eq=False, slots=True)
@@ -67,7 +69,7 @@ def apply(edits: Edits) -> None:
     edits.on_undo(_flatten)
     edits.described.append("changes a config entry's class to _LayeredEntry when it is first patched")
     edits.set(_ConfigEntry, "layers", ())
-    edits.set(_ConfigEntry, "__setattr__", _writer())
+    edits.set(_ConfigEntry, "__setattr__", _write)
     edits.set(ContextDecorator, "_recreate_cm", recreate)
     layered = {"ConfigPatch()": "_guard.config_layers.Patch(config, changes)"}
     edits.rewrite(_config_module, "ConfigModule.patch", layered)
@@ -139,28 +141,22 @@ def private(config: Any, changes: Mapping[str, object], plain: Callable[[], Any]
     return change
 
 
-def _writer() -> Callable[[Any, str, object], None]:
+def _write(entry: Any, name: str, value: object) -> None:
     """A function that was wrapped before install() holds torch's own closure patcher, and so writes by hand.
 
-    This looks at the caller's code, because no hook could replace it: nothing leads to those closures.
+    This looks at the caller's name, because no hook could replace it: nothing leads to those closures.
     """
-    change = torch._dynamo.config._make_closure_patcher()  # as held by functions wrapped before install()
-    change_code, revert_code = change.__code__, change().__code__
-
-    def write(entry: Any, name: str, value: object) -> None:
-        caller = sys._getframe(1)
-        if name != "user_override":
-            vars(entry)[name] = value
-        elif caller.f_code == change_code:
-            _push(entry, value, change_code, shared=False)
-        elif caller.f_code == revert_code and _pop(entry, change_code):
-            pass
-        elif layer := _visible(entry):
-            layer.value = value  # as in torch, an assignment inside a patch ends with the patch
-        else:
-            vars(entry)[name] = value
-
-    return write
+    caller = sys._getframe(1).f_code.co_qualname
+    if name != "user_override":
+        vars(entry)[name] = value
+    elif caller == CHANGE:
+        _push(entry, value, CHANGE, shared=False)
+    elif caller == REVERT and _pop(entry, CHANGE):
+        pass
+    elif layer := _visible(entry):
+        layer.value = value  # as in torch, an assignment inside a patch ends with the patch
+    else:
+        vars(entry)[name] = value
 
 
 def _entry(config: Any, key: str) -> Any:

@@ -15,6 +15,7 @@ import weakref
 from typing import Any
 
 from torch._dynamo import convert_frame
+from torch._dynamo.eval_frame import innermost_backend
 from torch._dynamo.types import GuardedCode, wrap_guarded_code
 
 from ..editing.edits import Edits
@@ -46,7 +47,7 @@ def announce(result: Any, converter: Any, frame: Any) -> Any:
     if result.guarded_code is not None and not converter._export:
         _origins[result.guarded_code.guard_manager] = weakref.ref(threading.current_thread()), cache_region()
         for waiting in Compile.of_other_threads():  # they may look before this graph has reached the cache
-            waiting.finished_graphs.append((frame.f_code, _backend(converter), result.guarded_code))
+            waiting.finished_graphs.append((frame.f_code, innermost_backend(converter), result.guarded_code))
     return result
 
 
@@ -61,17 +62,11 @@ def reuse(converter: Any, frame: Any) -> Any:
         thread, its_region = _origins.get(graph.guard_manager, (me, None))
         if its_region != cache_region() or original is not code or converter._export:
             continue
-        if backend == _backend(converter) and graph.guard_manager.check(frame.f_locals):
+        if backend == innermost_backend(converter) and graph.guard_manager.check(frame.f_locals):
             if thread == me:
                 compiles.fix_the_order()
             return _used_once(graph)
     return None
-
-
-def _backend(wrapper: Any) -> Any:
-    while hasattr(wrapper, "_torchdynamo_orig_backend"):
-        wrapper = wrapper._torchdynamo_orig_backend
-    return wrapper
 
 
 def _used_once(graph: Any) -> Any:

@@ -5,14 +5,17 @@ Torch: an export replaces those three functions for the whole process, and puts 
 Fails: another thread's min(best, nan) gives NaN. A request to the model, or its state_dict(), gets a
     FakeTensor. A change to one of those lists, or to cudnn.deterministic, is undone.
 Change: the three functions act as Python's own on other threads. A thread that uses the model waits for the
-    export, unless the export gave it that work, and raises if it cannot. Only the switches that the export
-    turned are written back.
+    export, unless the export gave it that work, and raises if it cannot. Only the three switches that
+    the export turns off are written back; those are still off for every thread meanwhile.
 Assumes: other threads reach the model's weights through the methods in USES, and its lists and dicts by
     reading an attribute during the export: not through its __dict__, or a reference that they took earlier.
-    If the program's second thread starts during the export, it waits only for the weights.
+    A thread waits only for the weights while the export compiles the branches of a cond, or if the program
+    had one thread when the export began. The take_turns patch gives each export its turn, so install()
+    applies this patch only together with that one.
 """
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,8 +39,8 @@ USES = (
     "_save_to_state_dict",
     "_load_from_state_dict",
 )
-# Python switches threads only at a call, and none lies between the end of this loop and a read of a weight.
-# Dynamo traces these methods, and must not come to depend on whether an export is under way.
+# This loop goes just before each read of a weight, so that no export can begin in between. in_dynamo() is
+# true while dynamo traces these methods, whose graphs must not depend on whether an export is under way.
 WAITING = """\
 while not _guard.in_dynamo() and _guard.export_isolation.exports and _guard.export_isolation.wait({}): pass
 """
@@ -76,7 +79,8 @@ def apply(edits: Edits) -> None:
     for step, code in STEPS.items():
         edits.rewrite(nn_module, "Module._named_members", {step: code.format(WAITING.format("module"))})
     unlisted = (
-        "... if _guard.in_dynamo() else _guard.export_isolation.without_properties(self.__class__, ...)"
+        "... if _guard.in_dynamo() or not _guard.export_isolation.exports "
+        "else _guard.export_isolation.without_properties(self.__class__, ...)"
     )
     edits.rewrite(nn_module, "Module.__dir__", {"dir(self.__class__)": unlisted})
 
@@ -109,6 +113,8 @@ class Export(Scope):
 
     def begin(self) -> None:
         super().begin()
+        # A thread that is given work by this one, by starting it or through a pool or a queue, finds this
+        # export in its context. None leaves it out, for work that other threads hand over.
         hand_overs.listeners[self] = lambda work: self.is_my_work() or None
         self.add_properties()
 
@@ -131,15 +137,19 @@ class Export(Scope):
                 delattr(cls, name)
 
 
-class WithoutProperties:
+class WithoutProperties(Scope):
     """An export compiles the branches of a cond, and dynamo cannot trace the properties."""
 
+    under_way = new_list()
+
     def begin(self) -> None:
+        super().begin()
         if export := Export.mine():
             export.remove_properties()
 
     def end(self) -> None:
-        if export := Export.mine():
+        super().end()
+        if (export := Export.mine()) and not WithoutProperties.mine():  # one compile can start another
             export.add_properties()
 
 
@@ -150,7 +160,7 @@ class _WaitingProperty:
         self.name = name
 
     def __get__(self, module: Any, cls: type) -> Any:
-        if _is_being_exported(module):
+        if _is_exported_elsewhere(module):
             Turn().wait()  # a list holds no fake weights, so its reader goes on if this wait gives up
         return self._attributes(module)[self.name]
 
@@ -168,11 +178,10 @@ class _WaitingProperty:
 
 def without_properties(cls: type, names: list[str]) -> list[str]:
     """Return those of the `names` that dir(cls) would list on plain torch."""
-    added = {name for export in exports.copy() for owner, name in export.containers if issubclass(cls, owner)}
-    return [name for name in names if name not in added or hasattr(cls, name)]
+    return [name for name in names if type(inspect.getattr_static(cls, name, None)) is not _WaitingProperty]
 
 
-def _is_being_exported(module: Any) -> bool:
+def _is_exported_elsewhere(module: Any) -> bool:
     return any(id(module) in export.module_ids and not export.is_my_work() for export in exports.copy())
 
 
@@ -182,9 +191,10 @@ def wait(module: Any, attribute: str | None = None) -> bool:
     The take_turns patch gives each export a turn, so a thread waits by queueing behind it. Returns whether
     it has waited, since another export may have begun meanwhile.
     """
-    if not _is_being_exported(module) or attribute in vars(module).get("_modules", ()):
+    if not _is_exported_elsewhere(module) or attribute in vars(module).get("_modules", ()):
         return False
-    if Turn().run(_is_being_exported, module):
+    # This asks again once this thread's turn has come, or once its wait has given up.
+    if Turn().run(_is_exported_elsewhere, module):
         raise RuntimeError(
             f"fxlab.guard: another thread is exporting this {type(module).__name__}, whose weights are "
             "fake tensors meanwhile, and this thread cannot wait for it. Export a copy of the model."

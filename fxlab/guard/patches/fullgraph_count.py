@@ -1,19 +1,18 @@
 """A fullgraph=True call no longer raises because another thread has reset the count of compiled frames.
 
-Torch: 2.13 and 2.14 count a call's compiled frames in one counter, and raise if it is 0 at the end.
+Torch: 2.12 to 2.14 count a call's compiled frames in one counter. If it ends at 0, they warn or raise.
 Fails: a second thread's call restarts the count just before the first reads it.
 Change: once two threads have used the counter, a 0 raises only if dynamo says why it skipped the frame.
-Assumes: the counter is shared, which a short-lived thread tests at install().
+Assumes: each thread has its own counter from 2.15. That is in C++, so only the version shows it.
 """
 
-import _thread
-import queue
 import threading
 
+import torch
 from torch._dynamo import eval_frame
 
 from ..editing.edits import Edits
-from ..editing.errors import CannotApply, NotNeeded
+from ..editing.errors import NotNeeded
 
 OFF = -1
 
@@ -22,15 +21,8 @@ def apply(edits: Edits) -> None:
     swap = getattr(eval_frame, "set_fullgraph_compiled_frame_count", None)
     if swap is None:
         raise NotNeeded("this torch does not count compiled frames")
-    before, seen_elsewhere = swap(0), queue.SimpleQueue()  # type: ignore[var-annotated]
-    try:
-        _thread.start_new_thread(lambda: seen_elsewhere.put(swap(OFF)), ())
-        if seen_elsewhere.get(timeout=30) == OFF:
-            raise NotNeeded("this torch already keeps the count per thread")
-    except (RuntimeError, queue.Empty) as error:
-        raise CannotApply("no thread could be started to test the counter") from error
-    finally:
-        swap(before)
+    if torch.__version__ >= "2.15":
+        raise NotNeeded("this torch already keeps the count per thread")
     callers: set[int] = set()
     skip_reasons = getattr(eval_frame, "get_skip_reasons", list)  # these are per thread
 

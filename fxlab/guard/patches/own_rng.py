@@ -78,10 +78,10 @@ def _own() -> _Own:
         if backward.number == backward_pass():
             return backward.own
     thread = threading.current_thread()
-    if thread is threading.main_thread():
-        return _main
-    if "_guard_own" not in vars(thread):  # it was started before install(), or from C++
-        Holding(_choosing).run(_give_seed, thread, _main)
+    if "_guard_own" not in vars(thread):  # this comes first, since a worker that forks becomes a main thread
+        if thread is threading.main_thread():
+            return _main
+        Holding(_choosing).run(_give_seed, thread, _main)  # it was started before install(), or from C++
     return vars(thread)["_guard_own"]
 
 

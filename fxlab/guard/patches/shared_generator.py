@@ -5,7 +5,8 @@ Fails: another thread draws during the forward pass or the recompute. Dropout is
     mask, and the gradients are silently wrong.
 Change: on the CPU, where the generator has moved between two of a block's draws, the checkpoint keeps the
     state that it found, and its recompute sets that state again. Draws on a GPU cannot be seen, so there a
-    backward pass raises if it is sure of a race. Seeds and restores keep torch's meaning.
+    backward pass raises if another thread has seeded, restored or run a checkpoint meanwhile; a plain draw
+    there stays unnoticed. Seeds and restores keep torch's meaning.
 Assumes: a block makes the same draws on its own thread in both passes; if not, it may raise. A hand-written
     checkpoint saves in an autograd.Function's forward, and restores that very tensor in its backward.
 """
@@ -33,7 +34,7 @@ from ..services.waits import Holding, TimedLock
 
 SEED_BYTES = 8  # a state begins with its seed
 # Other threads wait for a block's draw only so that they do not get the same numbers. Gradients do not
-# depend on it, so a signal handler that waits for one of those threads costs a second, and nothing else.
+# depend on it, so a wait gives up after a second, without a warning. The `users` hold the lock or want it.
 _block_draws = TimedLock(None, seconds=1)
 _uses = itertools.count(1)
 _last_use: dict[int, int] = {}  # by thread, the number of its latest draw, seed or restore
@@ -47,7 +48,7 @@ def apply(edits: Edits) -> None:
     edits.listen(draws.on_call, _hear)
     edits.listen(threads.on_start, _thread_starts)
 
-    # The reentrant form. A node has edges only if it was made with grad on.
+    # The reentrant form. Grad is off inside it, but its node has next_functions only if it was on outside.
     saving = {"torch.get_rng_state(": "_block.saved(...)"}
     keeping = {"ctx.inputs = []": "...\nctx._guard_block = _block"}
     first = inside("shared_generator.Block(bool(ctx.next_functions))", "_block")
@@ -62,7 +63,7 @@ def apply(edits: Edits) -> None:
     edits.rewrite(
         checkpoint, draws.NON_REENTRANT, saving, keeping, {"with torch.random.fork_rng(": again}, first
     )
-    edits.add(Attribute(type(rng_prims.run_and_save_rng_state), "__call__"), _one_operator)
+    edits.add(Attribute(type(rng_prims.run_and_save_rng_state), "__call__"), _ending_after_each_call)
 
     saving = {"default_generator.get_state(": "_guard.shared_generator.gpu_saved(default_generator, ...)"}
     edits.rewrite(torch.cuda.random, "get_rng_state", saving)
@@ -72,7 +73,7 @@ def apply(edits: Edits) -> None:
     edits.rewrite(torch.cuda.random, "set_rng_state", {"default_generator.set_state(": writing})
 
 
-# The CPU's generator. Everything below belongs to the tensor that a checkpoint saved, and dies with it.
+# The CPU's generator. A pass belongs to the tensor that its checkpoint saved, and dies with it.
 
 
 class _Mine(threading.local):
@@ -96,7 +97,8 @@ class _Pass:
         self.is_over = False
         if threads.has_others():
             draws.register_kernels()
-        self.is_seen = bool(draws.kernels)  # while the program has one thread, no draw is
+        # Draws are seen only through the kernels, which a program with one thread does not have.
+        self.is_seen = bool(draws.kernels)
         self.seen_from: tuple[bytes, int] | None = None  # its state and writes, if a thread started midway
 
     def begin(self) -> None:
@@ -169,7 +171,8 @@ class _Recompute(_Pass):
         self.forward = forward
         self.is_counting = saved.was_seen  # only the draws that the forward pass counted
         self.has_set_a_state = False
-        self.earlier_error = id(sys.exception())
+        self.earlier_error = id(sys.exception())  # only its id, since an error holds on to many frames
+        # Other threads' uses count from this one on: all of them, or those since this recompute began.
         self.first_use = 0 if saved.was_seen else next(_uses)
         if self.is_seen and not saved.was_seen:  # another thread may have drawn while the kernels came
             draws.set_state(SHARED, self.state)
@@ -277,6 +280,7 @@ def _hear_save(state: torch.Tensor) -> None:
 
 
 def _hear_restore(state: torch.Tensor) -> None:
+    """A backward pass begins a recompute by restoring the forward's state, and ends it by restoring again."""
     saved = _kept_with(state).get("_guard_saved")
     # A Function's forward may also restore a state for itself, even while it runs inside a backward pass.
     is_in_forward = saved and saved.backward_pass == backward_pass() and draws.in_function_forward()
@@ -300,7 +304,7 @@ def _kept_with(state: torch.Tensor) -> dict[str, Any]:
 
 
 def _thread_starts(thread: threading.Thread) -> None:
-    """The program's second thread may start in the middle of a block."""
+    """Called on the thread that starts it. The program's second thread may start in the middle of a block."""
     unseen = [each for each in _passes() if not each.is_seen]
     if unseen and not threads.is_torchs(thread):
         state = as_bytes((draws.mine.copy or SHARED).get_state())  # without the draws of a compile
@@ -311,7 +315,7 @@ def _thread_starts(thread: threading.Thread) -> None:
             each.seen_from = state, each.writes
 
 
-def _one_operator(call: Callable[..., Any]) -> Callable[..., Any]:
+def _ending_after_each_call(call: Callable[..., Any]) -> Callable[..., Any]:
     """A compiled checkpoint saves a state for each random operator, and replays only that one."""
 
     def run_and_save(*args: Any, **kwargs: Any) -> Any:
@@ -340,7 +344,10 @@ def _log_shared_seeds() -> None:
 
 
 class Block(Scope):
-    """The forward pass of one of torch's checkpoints, or else the recompute of that `first` pass."""
+    """The forward pass of one of torch's checkpoints, or else the recompute of that `first` pass.
+
+    Block.mine() is this thread's innermost one. end() runs a second time if Ctrl-C interrupts it.
+    """
 
     under_way = new_list()
 

@@ -28,10 +28,10 @@ from ..editing.edits import Edits
 from ..services import retracing
 
 CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
-# The globals that dynamo adds for one trace, and takes away again if that fails.
+# The globals that dynamo adds for one trace, and takes away again if that fails. Its imports stay.
 DYNAMOS_OWN = re.compile(r"G\['__(?!import_)")
-# The methods by which a backend changes a module, as Inductor's freezing does. With each is the code
-# for the name of the attribute that it sets, where an empty name means any.
+# The methods by which a backend changes a module, as Inductor's freezing does. With each is an expression,
+# to run inside that method, for the name of the attribute that it sets. An empty name means any.
 CHANGERS = {"__setattr__": "name", "__delattr__": "name", "_apply": "''", "requires_grad_": "''"}
 COMPILING = """\
 _outer = _guard.stale_graphs.mine.compile
@@ -65,7 +65,7 @@ def apply(edits: Edits) -> None:
 
 
 def trace_again(what: str) -> bool:
-    """Ask for another trace, and return whether there will be one. With one thread, torch's result stands."""
+    """Report `what` has changed, and return whether anything has. With one thread, torch's result stands."""
     attempt = retracing.Attempt.mine()
     if attempt and attempt.is_beside_threads:
         attempt.changed_values.add(what)
@@ -189,7 +189,7 @@ def compare_all(error: Exception) -> None:
 
 def own_change(module: object, attribute: str) -> None:
     """This thread is changing an `attribute` of a `module`, or any of them if that is ""."""
-    trace = mine.compile[1]
+    trace = mine.compile[1]  # not _current(), since the change also counts inside a backend's own trace
     if trace and id(module) in trace.sources:
         ending = rf"(\._\w+)?(\.|\['){re.escape(attribute)}" if attribute else ""  # as in ._buffers['mean']
         trace.left_out.add(rf"{re.escape(trace.sources[id(module)].name)}{ending}(?!\w)")
@@ -241,7 +241,7 @@ def same_object(old: Snapshot, new: Snapshot) -> bool:
 
 
 def same_value(old: Snapshot, new: Snapshot) -> bool:
-    """For a guard that compares with ==, whatever the value's type."""
+    """For a guard that compares with ==. A container is compared by the items that the snapshots kept."""
     return same_contents(old, new) and bool(old.items or _equal(old.value, new.value))
 
 

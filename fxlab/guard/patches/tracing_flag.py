@@ -10,7 +10,7 @@ Assumes: another thread is being traced only if the tracer has handed it a proxy
 from torch.fx import _symbolic_trace
 
 from ..editing.edits import Edits
-from ..editing.errors import CannotApply, NotNeeded
+from ..editing.errors import NotNeeded
 from ..services.per_thread import Variable, localise
 from ..services.trace_threads import thread_served
 
@@ -23,8 +23,6 @@ class _Flag(Variable):
 def apply(edits: Edits) -> None:
     if hasattr(_symbolic_trace, "_is_fx_tracing_tls"):
         raise NotNeeded("this torch already keeps the flag per thread")
-    if not hasattr(_symbolic_trace, "_is_fx_tracing_flag"):
-        raise CannotApply("torch.fx._symbolic_trace has no _is_fx_tracing_flag")
     localise(
         edits, _symbolic_trace, {"_is_fx_tracing_flag": False}, "torch._higher_order_ops.utils", own=_Flag
     )

@@ -38,7 +38,10 @@ class Variable(dict[int, object]):
     """By thread, the values that differ from the idle one. While there is none, torch reads the global."""
 
     def __init__(self, module: ModuleType, name: str, idle: object) -> None:
-        self.space, self.name, self.idle, self.shown = vars(module), name, idle, vars(module)[name]
+        self.space = vars(module)
+        self.name = name
+        self.idle = idle
+        self.shown = getattr(module, name)
 
     @property
     def value(self) -> object:

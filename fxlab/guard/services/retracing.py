@@ -2,6 +2,9 @@
 
 The patches that notice such a change report it here. If the change keeps coming, no graph is kept. The call
 then runs uncompiled and counts towards the recompile limit, as a new value would in plain torch.
+
+An attempt `is_beside_threads` if a thread other than the main one was alive at any moment of it, even an idle
+one. That may be the compiling thread itself. Torch's own helper threads do not count.
 """
 
 import weakref

@@ -1,7 +1,8 @@
 """Which threads take part in a symbolic trace, besides the one that began it.
 
 A thread takes part while it runs a module call that was passed one of the trace's proxies, or a job that
-the traced code gave it in one of the ways that hand_overs.py lists.
+the traced code gave it in one of the ways that hand_overs.py lists. Its context there then has the trace as a
+key, whose value says whether it holds a proxy.
 """
 
 import functools
@@ -11,7 +12,7 @@ import math
 import threading
 import weakref
 from types import CellType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.fx import Proxy, Tracer
 from torch.fx.experimental.proxy_tensor import PythonKeyTracer
@@ -19,17 +20,7 @@ from torch.fx.proxy import TraceError
 
 from . import hand_overs
 
-
-class Part(NamedTuple):
-    """A thread's part in a trace. A job without a proxy may be unrelated work, such as logging."""
-
-    trace: object  # a weak reference to its patcher, so that a worker does not keep the model alive
-    has_proxy: bool
-
-
-NO_PART = Part(None, False)
 open_routes: list["Route"] = []  # those of every trace that is under way, the latest first
-_mine = threading.local()  # `part`, for the module call that this thread is running
 
 
 class Route:
@@ -38,7 +29,8 @@ class Route:
     def __init__(self, patcher: Any, cls: type, name: str, traced: Any) -> None:
         self.patcher, self.cls, self.name = patcher, cls, name
         self.traced, self.plain = traced, inspect.getattr_static(cls, name)
-        self.thread, self.trace = threading.get_ident(), weakref.ref(patcher)
+        self.thread = threading.get_ident()
+        self.trace = weakref.ref(patcher)  # weak, so that a worker's context does not keep the model alive
         tracer = inspect.getclosurevars(traced).nonlocals.get("self")
         # make_fx works through dispatch modes, which stay on their thread, and hands out no proxies.
         is_symbolic = isinstance(tracer, Tracer) and not isinstance(tracer, PythonKeyTracer)
@@ -58,10 +50,11 @@ class Route:
             open_routes.remove(self)
             hand_overs.stop_listening(self.trace)
 
-    def _part_for(self, work: object) -> Part | None:
+    def _part_for(self, work: object) -> bool | None:
+        """Whether the `work` holds a proxy. A job without one may be unrelated, such as logging."""
         if self.thread not in (threading.get_ident(), thread_served()):
             return None
-        return Part(self.trace, _holds_proxy([work], self.tracer))
+        return _holds_proxy([work], self.tracer)
 
     def __get__(self, module: Any, cls: type | None = None) -> Any:
         if threading.get_ident() == self.thread:
@@ -70,7 +63,7 @@ class Route:
             return self.plain.__get__(module, cls)
         # A module of the traced model needs no proxy to be traced: `self.weight * 2` is enough.
         if module in (None, *(self.tracer.submodule_paths or ())):
-            if _my_part().trace is self.trace:
+            if self.trace in hand_overs.mine.context:
                 return self.traced.__get__(module, cls)
             if self.name == "__getattr__" and module is not None:
                 vars(self.tracer).setdefault("_guard_constants", len(self.tracer.tensor_attrs))
@@ -81,12 +74,13 @@ class Route:
     def _call_as_the_arguments_say(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not _holds_proxy([args, kwargs], self.tracer):
             return self.plain.__get__(module, type(module))(*args, **kwargs)
-        outer = getattr(_mine, "part", None)
-        _mine.part = Part(self.trace, True)
+        mine = hand_overs.mine
+        outer = mine.given, mine.context
         try:
+            mine.given = mine.context = mine.context | {self.trace: True}
             return self.traced(module, *args, **kwargs)
         finally:
-            _mine.part = outer
+            mine.given, mine.context = outer
 
 
 def thread_served(with_proxy: bool = False) -> int:
@@ -94,8 +88,8 @@ def thread_served(with_proxy: bool = False) -> int:
     for route in open_routes.copy():
         if route.thread == threading.get_ident():
             break
-        if (part := _my_part()).trace is route.trace:
-            return route.thread if part.has_proxy or not with_proxy else 0
+        if (has_proxy := hand_overs.mine.context.get(route.trace)) is not None:
+            return route.thread if has_proxy or not with_proxy else 0
     return 0
 
 
@@ -108,12 +102,6 @@ def refuse_baked_weights(tracer: Any) -> None:
             "traced code, hand it the work through a ThreadPoolExecutor, a ThreadPool or a queue.Queue. "
             "If it does not, trace a copy.deepcopy() of the model."
         )
-
-
-def _my_part() -> Part:
-    context = hand_overs.mine.context
-    given = (context[route.trace] for route in open_routes.copy() if route.trace in context)
-    return getattr(_mine, "part", None) or next(given, NO_PART)
 
 
 def _holds_proxy(items: Any, tracer: Any) -> bool:

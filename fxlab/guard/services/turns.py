@@ -2,7 +2,8 @@
 
 The thread whose turn it is runs the user's code, which may be waiting for a thread in the queue. So a wait
 that plain torch does not have gives up once that thread has added no node to a graph for STALL_SECONDS.
-Inductor adds none while it builds kernels, so it is allowed BUILD_SECONDS.
+Inductor adds none while it builds kernels, so it is allowed BUILD_SECONDS. A thread that gives up warns, and
+goes on. Turn().run(f) waits for a turn, calls f in it, and ends it; Turn().wait() calls nothing.
 """
 
 import _thread
@@ -100,7 +101,8 @@ def _wait_while(ahead: Callable[[], list[Turn]], must_wait: Callable[[], bool]) 
             give_up("another thread's compile or trace")
             return
         if turns[-1].unfinished.acquire(timeout=POLL_SECONDS):
-            turns[-1].end()  # it has ended; this wakes the next thread that waits for it
+            # It has ended, and this wakes its next waiter. A subclass's end() is only for its own thread.
+            Turn.end(turns[-1])
 
 
 def _free_dynamos_lock() -> None:

@@ -1,9 +1,8 @@
 """How the guard tells the user that it cannot keep a promise."""
 
+import functools
 import sys
 import warnings
-
-_said: set[str] = set()
 
 
 def warn(problem: str) -> None:
@@ -14,8 +13,5 @@ def warn(problem: str) -> None:
         print(f"RuntimeWarning: {warning}", file=sys.stderr)
 
 
-def warn_once(problem: str) -> None:
-    """Like warn(). Python's own "once" would not do, since each compile makes it forget what it has shown."""
-    if problem not in _said:
-        _said.add(problem)
-        warn(problem)
+# Python's own "once" would not do, since each compile makes it forget what it has shown.
+warn_once = functools.cache(warn)

@@ -1,6 +1,8 @@
 import functools
 import gc
 import io
+import os
+import signal
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -238,3 +240,16 @@ def case_a_chain_of_threads_keeps_none_of_the_earlier_generators():
     assert done.wait(WAIT)
     gc.collect()
     assert sum(generator() is not None for generator in generators) < 10
+
+
+def case_a_child_that_a_worker_forks_goes_on_with_that_workers_generator():
+    def fork():
+        torch.manual_seed(5)
+        if (child := os.fork()) == 0:
+            signal.alarm(WAIT)
+            os._exit(torch.initial_seed())
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    guard.install(own_rng=True)
+    torch.manual_seed(1)
+    assert in_thread(fork) == 5

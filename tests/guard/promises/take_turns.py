@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from fxlab import guard
+from fxlab.experiment.harness import gates
 
 from .helpers import HOLDERS, WAIT, a_compile, compiled, in_thread, parked
 
@@ -204,3 +205,26 @@ def case_eager_control_flow_waits_for_nobody():
         with parked(activity) as beside:
             assert step() == expected
         assert str(beside.result()) == str(activity())
+
+
+def case_a_thread_that_waits_for_a_trace_keeps_its_own_autograd_setting():
+    def trace(is_multithreaded):
+        with torch.autograd.set_multithreading_enabled(is_multithreaded):
+            fx.symbolic_trace(until_the_main_thread_waits)
+
+    def until_the_main_thread_waits(x):
+        inside.set()
+        assert gates.hold(bool, [threading.main_thread()], WAIT) == "waiting"
+        return x
+
+    guard.install()
+    a_compile()
+    for mine in (True, False):
+        torch._dynamo.reset()
+        inside = threading.Event()
+        tracing = ThreadPoolExecutor(1).submit(trace, not mine)
+        assert inside.wait(WAIT), tracing.result(0)
+        with torch.autograd.set_multithreading_enabled(mine):
+            a_compile()
+            assert torch._C._is_multithreading_enabled() is mine
+        tracing.result(WAIT)
