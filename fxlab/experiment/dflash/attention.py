@@ -12,6 +12,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from ...remedies import Remedy
 from ...results import timeline
+from ..harness.crew import span
 from .cpu_backward import FlexWithBackward
 from .mask import DraftMask
 from .settings import DYNAMIC, Settings
@@ -70,9 +71,8 @@ class Attention:
             "fx_graph_cache": self.settings.cache != "kernels",
         }
         self.compiles += 1
-        timeline.current.note("compile", "begin")
-        compiled = compile_fx(graph, inputs, config_patches=options)
-        timeline.current.note("compile", "end")
+        with span("compile"):
+            compiled = compile_fx(graph, inputs, config_patches=options)
 
         def run(*args: Any) -> Any:
             self._thread.fused = True

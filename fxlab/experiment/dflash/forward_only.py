@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from ...results import timeline
 from ...results.outcomes import Invalid, Wrong
 from ..harness import gates
-from ..harness.crew import Crew
+from ..harness.crew import Crew, span
 from .attention import Attention
 from .devices import Plan
 from .mask import draft_mask, sample_anchors
@@ -135,9 +134,8 @@ class _Gate:
                 gates.in_next_trace(self._park)
                 attend(1)
             elif self._parked.wait(GATE_SECONDS):
-                timeline.current.note("warm call", "begin")
-                attend(0)
-                timeline.current.note("warm call", "end")
+                with span("warm call"):
+                    attend(0)
         finally:
             self._parked.set()
         self._through.append(worker)
@@ -147,7 +145,6 @@ class _Gate:
         def others_through() -> bool:
             return len(self._through) + len(self.crew.deaths) >= self.crew.size - 1
 
-        timeline.current.note("paused in Tracer.trace", "begin")
-        self._parked.set()
-        self.ended_by = gates.hold(others_through, self.crew.threads[1:], GATE_SECONDS)
-        timeline.current.note("paused in Tracer.trace", "end")
+        with span("paused in Tracer.trace"):
+            self._parked.set()
+            self.ended_by = gates.hold(others_through, self.crew.threads[1:], GATE_SECONDS)

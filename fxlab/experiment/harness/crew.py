@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ...results import timeline
 from ...results.outcomes import summary
 
 WAIT_SECONDS = 900
+
+
+@contextmanager
+def span(what: str) -> Iterator[None]:
+    """Put a block on this thread's timeline. If the block raises, its span has no end."""
+    timeline.current.note(what, "begin")
+    yield
+    timeline.current.note(what, "end")
 
 
 def daemon(name: str, target: Callable[..., object], *args: object) -> threading.Thread:

@@ -10,14 +10,19 @@ import torch
 
 from ...results.outcomes import Unavailable
 from ..harness import gates
+from ..harness.crew import span
 from ..harness.stage import Stage
 
 
-def triton_autotuner(stage: Stage) -> None:
-    device = stage.device
-    for package in ("triton", "numpy"):
+def _needs(*packages: str) -> None:
+    for package in packages:
         if importlib.util.find_spec(package) is None:
             raise Unavailable(f"needs {package}, which is not installed")
+
+
+def triton_autotuner(stage: Stage) -> None:
+    _needs("triton", "numpy")
+    device = stage.device
     if device == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
     import triton
@@ -26,12 +31,10 @@ def triton_autotuner(stage: Stage) -> None:
 
     if device == "cpu":
         add_one.run = _one_at_a_time(add_one.run)  # the interpreter is itself unsafe under threads
-    pending: list[Callable[[], None]] = []
 
     def time_config(launch: Callable[[], None], quantiles: list[float]) -> list[float]:
         launch()
-        if pending:
-            pending.pop()()
+        stage.park("in Autotuner.run")
         return [1.0] * len(quantiles)
 
     configs = [triton.Config({"BLOCK": size}) for size in (16, 32)]
@@ -39,13 +42,11 @@ def triton_autotuner(stage: Stage) -> None:
 
     def launch(what: str, n: int) -> None:
         values = torch.zeros(n, device=device)
-        stage.note(what, "begin")
-        tuned[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](values, n)
-        stage.note(what, "end")
+        with span(what):
+            tuned[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](values, n)
         stage.require((values == 1).all(), f"{what} left wrong values")
 
     launch("first tuning", 32)
-    pending.append(lambda: stage.park("in Autotuner.run"))
     stage.overlap(lambda: launch("tuning a new size", 64), lambda: launch("tuned launch", 32))
 
 
@@ -65,13 +66,12 @@ class _Launcher:
     store_cubin, cache_hash, n_regs, n_spills, shared = False, "", 0, 0, 0
 
     def __init__(self, config: Any, gate: Callable[[], None]) -> None:
-        self._config, self._pending = config, [gate]
+        self._config, self._gate = config, gate
 
     @property
     def config(self) -> Any:
         """Read once the launch has seen that there is a launcher, and before it takes it."""
-        if self._pending:
-            self._pending.pop()()
+        self._gate()
         return self._config
 
     def __call__(self, launches: list[str], stream: int) -> None:
@@ -80,8 +80,7 @@ class _Launcher:
 
 def caching_autotuner(stage: Stage) -> None:
     """The holder is launching a kernel, and the bystander caches it, as each Inductor compile does."""
-    if importlib.util.find_spec("triton") is None:
-        raise Unavailable("needs triton, which is not installed")
+    _needs("triton")
     import triton
     from torch._inductor.runtime import hints, triton_heuristics
     from torch._inductor.triton_bundler import TritonBundler

@@ -38,15 +38,11 @@ def compile_vs_compile(stage: Stage) -> None:
 def duplicate_compile(stage: Stage, limit: str = "recompile_limit") -> None:
     """Both threads need the same graph. Two shapes fit a limit of two, unless one is compiled twice."""
 
-    def park_once() -> None:
-        if stage.graphs == 1:
-            stage.park("in the backend")
-
     def call(what: str, length: int) -> None:
         setattr(torch._dynamo.config, limit, 2)
         stage.call(what, fast, step, stage.ones(length, shared=True))
 
-    fast = stage.compile(step, in_backend=park_once, dynamic=False)
+    fast = stage.compile(step, parks=True, dynamic=False)
     stage.overlap(lambda: call("compile", 4), lambda: call("same shape", 4))
     call("a second shape", 5)
 

@@ -1,7 +1,6 @@
 """State that torch keeps in the storage of one thread, and then needs on another."""
 
 import functools
-import threading
 from typing import Any
 
 import torch
@@ -67,12 +66,12 @@ def _thread_state(stage: Stage) -> None:
 
 def _real_graphs(stage: Stage) -> None:
     """The bystander records and replays in the middle of the holder's step."""
-    pending: list[Any] = []
+    has_recorded = False  # the holder parks only once it has graphs of its own
 
     @torch.compiler.disable
     def between_graphs() -> None:
-        if pending and threading.current_thread().name != "bystander":
-            pending.pop()()
+        if has_recorded:
+            stage.park("between two graphs of one step")
 
     def two_graphs(x: torch.Tensor) -> torch.Tensor:
         first = step(x)
@@ -91,8 +90,9 @@ def _real_graphs(stage: Stage) -> None:
             call(what, value, length)
 
     def holder() -> None:
+        nonlocal has_recorded
         first_calls(1.0)
-        pending.append(lambda: stage.park("between two graphs of one step"))
+        has_recorded = True
         call("replay", 2.0)
 
     first_calls(0.5)

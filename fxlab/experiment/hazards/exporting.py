@@ -5,6 +5,7 @@ import io
 import torch
 
 from ..harness import gates
+from ..harness.crew import span
 from ..harness.stage import Stage
 
 
@@ -38,9 +39,8 @@ def call_vs_export(stage: Stage) -> None:
             return super().forward(x)
 
     def bystander() -> None:
-        stage.note("calls the model", "begin")
-        answer = model.forward(request)
-        stage.note("calls the model", "end")
+        with span("calls the model"):
+            answer = model.forward(request)
         stage.require(type(answer) is torch.Tensor, f"the model's answer is a {type(answer).__name__}")
 
     model, request = Model(2, 2), torch.ones(2)
@@ -52,9 +52,8 @@ def load_vs_load(stage: Stage) -> None:
     torch.export.save(torch.export.export(torch.nn.Tanh(), (x,)), saved)
 
     def load() -> None:
-        stage.note("export.load", "begin")
-        program = torch.export.load(io.BytesIO(saved.getvalue()))
-        stage.note("export.load", "end")
+        with span("export.load"):
+            program = torch.export.load(io.BytesIO(saved.getvalue()))
         stage.require(torch.equal(program.module()(x), x.tanh()), "the loaded program is wrong")
 
     def holder() -> None:

@@ -6,20 +6,16 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import checkpoint
 
 from ...results.outcomes import Uncompiled
+from ..harness.crew import span
 from ..harness.stage import Stage
 
 
 def stale_graph(stage: Stage) -> None:
     """The bystander calls eval() after the holder's trace, and before dynamo builds its guards."""
 
-    def park_once() -> None:
-        if stage.graphs == 1:
-            stage.park("in the backend")
-
     def holder() -> None:
-        stage.note("compiles in training mode", "begin")
-        fast(x)
-        stage.note("compiles in training mode", "end")
+        with span("compiles in training mode"):
+            fast(x)
         if not model.training:  # the one-thread control has not called eval() yet
             stage.require(torch.equal(fast(x), x), "dropout stays on in eval mode")
 
@@ -28,7 +24,7 @@ def stale_graph(stage: Stage) -> None:
         model.eval()
 
     model, x = torch.nn.Dropout(0.5), stage.ones(64, shared=True)
-    fast = stage.compile(lambda x: model(x), in_backend=park_once)
+    fast = stage.compile(lambda x: model(x), parks=True)
     stage.overlap(holder, bystander)
     stage.require(stage.runs_compiled(fast, x, x), "dropout stays on in eval mode")
 

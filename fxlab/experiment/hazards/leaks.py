@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from ...results.outcomes import Invalid
+from ..harness.crew import span
 from ..harness.stage import Stage
 from .compiling import recompiling, step
 
@@ -29,10 +30,8 @@ def mask_vs_compile(stage: Stage) -> None:
             return func(*args, **(kwargs or {}))
 
     def bystander() -> None:
-        stage.note("create_block_mask", "begin")
-        with StayAtFirstSort() as gate:
+        with span("create_block_mask"), StayAtFirstSort() as gate:
             blocks = causal_blocks(stage.device)
-        stage.note("create_block_mask", "end")
         if not gate.reached:
             raise Invalid("create_block_mask never reached its gate")
         stage.require(torch.equal(blocks, expected), "the block mask is wrong")
@@ -60,9 +59,7 @@ def rng_rewind(stage: Stage) -> None:
 
 def checkpoint_vs_draw(stage: Stage) -> None:
     def block(x: torch.Tensor) -> torch.Tensor:
-        if not has_paused:
-            has_paused.append(True)
-            stage.park("in a checkpointed block")
+        stage.park("in a checkpointed block")
         return torch.nn.functional.dropout(x)
 
     def holder() -> None:
@@ -74,7 +71,6 @@ def checkpoint_vs_draw(stage: Stage) -> None:
     def bystander() -> None:
         stage.note(f"draws {torch.rand(()).item():.4f}")
 
-    has_paused: list[bool] = []
     stage.overlap(holder, bystander)
 
 
@@ -101,19 +97,21 @@ def copy_vs_compile(stage: Stage) -> None:
 
 def stream_vs_compile(stage: Stage) -> None:
     """The holder is in a warm call whose graph is about to look up a stream. The bystander compiles."""
-    pending: list[Any] = []
 
     def on_stream(x: torch.Tensor, stream: Any) -> torch.Tensor:
         with stream:
             return x + 1
 
     def backend(graph: Any, inputs: Any) -> Any:
-        return lambda *args: (pending and pending.pop()(), graph(*args))[1]
+        def run(*args: Any) -> Any:
+            stage.park("in a warm call")
+            return graph(*args)
+
+        return run
 
     fast = stage.remedy.wrap(torch.compile(on_stream, backend=backend), on_stream)
     x, stream = torch.ones(1), torch.Stream("cpu")
     fast(x, stream)
-    pending.append(lambda: stage.park("in a warm call"))
     stage.overlap(
         lambda: stage.require(fast(x, stream).item() == 2, "the warm call gave a wrong value"),
         lambda: stage.call("compile", stage.compile(step), step, stage.ones(4)),

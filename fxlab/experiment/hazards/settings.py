@@ -17,15 +17,11 @@ def setting_stuck(stage: Stage) -> None:
     """A loader has changed a setting for a moment, and puts it back while a compile is under way."""
     setting, put, get, usual, other = SETTING
 
-    def park_once() -> None:
-        if stage.graphs == 1:
-            stage.park("in the backend")
-
     def bystander() -> None:
         stage.note(f"puts the {setting} setting back")
         put(usual)
 
-    expected, fast = get(), stage.compile(step, in_backend=park_once)
+    expected, fast = get(), stage.compile(step, parks=True)
     put(other)
     stage.overlap(lambda: stage.call("compile", fast, step, stage.ones(4).detach()), bystander)
     stage.require(get() == expected, f"the {setting} setting stays {other} for good")
@@ -33,12 +29,11 @@ def setting_stuck(stage: Stage) -> None:
 
 def parking_in_aot_autograd(stage: Stage) -> Callable[[], object]:
     """A holder that parks where AOTAutograd first runs the graph."""
-    pending = [lambda: stage.park("in AOTAutograd")]
 
     @torch.compiler.allow_in_graph
     def gate(x: torch.Tensor) -> torch.Tensor:
-        if isinstance(x, FunctionalTensor) and pending:
-            pending.pop()()
+        if isinstance(x, FunctionalTensor):
+            stage.park("in AOTAutograd")
         return x + 1
 
     fast = stage.compile(lambda x: gate(x))

@@ -8,6 +8,7 @@ from torch import fx, nn
 from ...results.outcomes import Invalid, Wrong
 from ...results.timeline import fx_flag
 from ..harness import gates
+from ..harness.crew import span
 from ..harness.stage import Stage
 from .compiling import recompiling, step
 
@@ -27,9 +28,8 @@ def trace(stage: Stage, midway: Callable[[], None]) -> None:
             midway()
             return self.second(x)
 
-    stage.note("symbolic_trace", "begin")
-    graph = fx.symbolic_trace(Model()).graph
-    stage.note("symbolic_trace", "end")
+    with span("symbolic_trace"):
+        graph = fx.symbolic_trace(Model()).graph
     steps = [node.target for node in graph.nodes]
     stage.require(steps == ["x", "first", "second", "output"], f"the traced graph is {steps}")
 
@@ -55,9 +55,8 @@ def trace_vs_module(stage: Stage) -> None:
     expected = layer(x)
 
     def bystander() -> None:
-        stage.note("plain module", "begin")
-        got = layer(x)
-        stage.note("plain module", "end")
+        with span("plain module"):
+            got = layer(x)
         stage.require(
             isinstance(got, torch.Tensor) and torch.equal(got, expected), "the module gave a wrong value"
         )
@@ -98,9 +97,8 @@ def cond_vs_compile(stage: Stage) -> None:
 
     def train_step() -> None:
         x = stage.ones(2)
-        stage.note("eager cond", "begin")
-        torch.cond(x.sum() > 0, sine, step, (x,)).sum().backward()
-        stage.note("eager cond", "end")
+        with span("eager cond"):
+            torch.cond(x.sum() > 0, sine, step, (x,)).sum().backward()
         stage.require(x.grad is not None and torch.allclose(x.grad, x.cos()), "the gradient is wrong")
 
     for _ in range(2):

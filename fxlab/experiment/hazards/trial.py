@@ -24,11 +24,7 @@ def perform(
     from ..harness.stage import Stage  # it imports dynamo, which a remedy may have to precede
 
     stage = Stage(chosen, patience, one_thread, device)
-    try:
-        chosen.enter_thread()
-        load(hazard)(stage)
-    except Exception as error:
-        stage.fail(error)
+    stage.act(lambda: load(hazard)(stage))
     if when == "after-wrap" and not chosen.applied:
         raise Invalid("this hazard wraps no function, so the patch never landed")
     return stage.outcome()

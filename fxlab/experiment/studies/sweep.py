@@ -40,6 +40,7 @@ class Bystander:
         self.stage, self.layer, self.x = stage, torch.nn.Linear(4, 4), torch.ones(4)
         self.fast = stage.compile(step)
         self.expected = self.fast(self.x), self.layer(self.x), causal_blocks()
+        self.tracebacks: dict[str, str] = {}  # one for each error
         self.draws: list[tuple[dict[str, Any], tuple[float, float]]] = []
 
     def visit(self, stop: dict[str, Any]) -> None:
@@ -56,7 +57,7 @@ class Bystander:
                 stop[name] = stop.get(name, "ok") if task() else "wrong"
             except Exception as error:
                 stop[name], stop["error"] = "crash", summary(error)
-                self.stage.tracebacks.setdefault(summary(error), traceback.format_exc())
+                self.tracebacks.setdefault(summary(error), traceback.format_exc())
         del stop["doing"]
 
     def draw_for(self, stop: dict[str, Any]) -> bool:
@@ -116,7 +117,7 @@ def perform(remedy: str, cache_folder: str, every: int = 1) -> dict[str, Any]:
     if not stops or any(thread.is_alive() for thread in threads):
         raise Invalid("the compile was never paused, or a bystander never finished")
     bystander.mark_rewound_draws()
-    found = {**stage.outcome(), "stops": stops, "tracebacks": stage.tracebacks}
+    found = {**stage.outcome(), "stops": stops, "tracebacks": bystander.tracebacks}
     for outcome in ("invalid", "wrong", "crash"):
         if failed := sum(outcome in stop.values() for stop in stops):
             found.update(outcome=outcome, detail=f"{outcome} at {failed} of {len(stops)} stops")
