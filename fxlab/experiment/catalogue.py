@@ -16,6 +16,7 @@ from ..paths import shipped
 from ..remedies import REMEDIES, STRATEGIES
 from ..results import Result, Results
 from .scripts import cases
+from .throughput import require_compiler
 from .workbench import Workbench
 
 Experiment = TypeVar("Experiment", bound=Callable[..., Results])
@@ -298,4 +299,5 @@ def matching_processes(lab: Workbench) -> Results:
 
 @slow
 def background(lab: Workbench) -> Results:
-    return lab.gather([lab.study("background", remedy="guard", cache_folder=lab.kernel_cache(), rounds=8)])
+    require_compiler()
+    return lab.gather([lab.study("background", remedy="guard", rounds=8)])

@@ -11,7 +11,6 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from .. import paths
 from .. import remedies as registry
 from ..errors import FxlabError, require_choice, require_count
 from ..processes import usage
@@ -26,7 +25,7 @@ from .races import RemedyLike, remedy_name, sendable
 
 REMEDIES = (*registry.REMEDIES, "processes")
 DEFAULT_REMEDIES = ("none", "force-compile", "lock-every-call", "eager", "guard", "processes")
-EFFORT = {"quick": {"repeat": 1, "slices": 3}, "full": {"repeat": 3, "slices": 12}}
+EFFORT = {"quick": (1, 3), "full": (3, 12)}  # repeats, and timed slices
 ENTRY = "experiment.dflash.workload:perform"
 COUNTS = ("ktok_s", "compiles", "eager_calls", "survivors", "peak_memory_mb")
 MEMORY_EVERY_SECONDS = 0.5
@@ -68,21 +67,22 @@ def bench(
     """
     listed = as_list("remedy", remedies, DEFAULT_REMEDIES)
     arms: list[Any] = [arm if isinstance(arm, dict) else {"remedy": arm} for arm in listed]
-    common = {"workload": workload, "device": device, "dynamic": dynamic, **settings}
     if release_gil:
         arms.append({"arm": "guard, release_gil", "remedy": "guard", "release_gil": True})
     require_choice("profile", profile, PROFILES)
-    repeat = EFFORT[profile]["repeat"] if repeat is None else repeat
+    usual_repeat, slices = EFFORT[profile]
+    repeat = usual_repeat if repeat is None else repeat
     require_count("repeat", repeat)
     require_compiler()
     runner = runner_for(torch, python)
+    common = {"workload": workload, "device": device, "dynamic": dynamic, "slices": slices, **settings}
     planned = []
     for arm in arms:
-        given = {"slices": EFFORT[profile]["slices"], **common, **arm}
+        given = common | arm
         remedy = given.pop("remedy")
         sent = remedy if remedy == "processes" else sendable(remedy, runner)
         name = remedy_name(remedy, among=[each["remedy"] for each in arms])
-        planned.append(_Arm(name, sent, given.pop("arm", name), make_settings(runner, given)))
+        planned.append(_Arm(name, sent, given.pop("arm", name), make_settings(runner.environment, given)))
         if remedy != "guard" and (given.get("own_rng") or given.get("release_gil")):
             raise FxlabError(f"own_rng and release_gil are options of the guard, and not of {remedy!r}")
         if remedy == "processes" and (given.get("forced") or given.get("serial")):
@@ -101,29 +101,22 @@ def require_compiler() -> None:
         )
 
 
-def make_settings(runner: Runner, given: dict[str, Any]) -> Settings:
+def make_settings(environment: dict[str, Any], given: dict[str, Any]) -> Settings:
+    """Return the settings that are `given`, with the device's own sizes for the rest."""
     for name in given:
         require_choice("setting", name, [field.name for field in dataclasses.fields(Settings)])
-    device = resolve(given.get("device", "auto"), len(runner.environment["gpus"]))
-    workload = given.get("workload", "train")
-    require_choice("workload", workload, WORKLOADS)
+    gpus = len(environment["gpus"])
+    device = resolve(given["device"], gpus)
+    require_choice("workload", given["workload"], WORKLOADS)
     dynamic = given.get("dynamic")
     dynamic = next((name for name, value in DYNAMIC.items() if value is dynamic), dynamic)
-    settings = Settings(**{**SIZES[device, workload], **given, "device": device, "dynamic": dynamic})
+    settings = Settings(**{**SIZES[device, given["workload"]], **given, "device": device, "dynamic": dynamic})
     if device == "cpu" or "anchors" in given:
         return settings
-    fitting = fitted(
-        settings,
-        runner.environment["gpu_gigabytes"],
-        1 if settings.one_gpu else len(runner.environment["gpus"]),
-    )
+    fitting = fitted(settings, environment["gpu_gigabytes"], 1 if settings.one_gpu else gpus)
     if "lengths" in given:  # the caller's stay, so only the anchors can give way
         return dataclasses.replace(settings, anchors=min(fitting.anchors, min(settings.lengths) // 8))
     return fitting
-
-
-def kernel_cache(runner: Runner, settings: Settings) -> str:
-    return paths.kernel_cache(runner.environment["torch_build"], settings.intra_op_threads)
 
 
 class _Arm(NamedTuple):
@@ -133,18 +126,23 @@ class _Arm(NamedTuple):
     settings: Settings
 
 
-class _Peak:
-    def __init__(self, job: Job, arm: _Arm) -> None:
-        self.job, self.megabytes, self._looked_at = job, 0.0, 0.0
-        self._only_starts_torchrun = arm.remedy == "processes"
+@dataclasses.dataclass
+class _Run:
+    """An arm's process, and the most memory that it has been seen to use."""
+
+    arm: _Arm
+    job: Job
+    peak_mb: float = 0
+    next_look: float = 0
 
     def look(self) -> None:
         if pid := self.job.read("pid"):
-            self.megabytes = max(self.megabytes, usage.memory_mb(int(pid), self._only_starts_torchrun))
-        self._looked_at = time.monotonic()
+            only_starts_torchrun = self.arm.remedy == "processes"
+            self.peak_mb = max(self.peak_mb, usage.memory_mb(int(pid), only_starts_torchrun))
+        self.next_look = time.monotonic() + MEMORY_EVERY_SECONDS
 
     def look_now_and_then(self) -> None:
-        if time.monotonic() > self._looked_at + MEMORY_EVERY_SECONDS:
+        if time.monotonic() > self.next_look:
             self.look()
 
 
@@ -154,34 +152,35 @@ def _one_repeat(
     """Each arm warms up with the machine to itself. Then they take turns, one slice of steady state each."""
     with tempfile.TemporaryDirectory(prefix="fxlab-cache-") as caches, runner.server() as server:
         waiting = []
-        for number, arm in enumerate(arms):
+        for arm in arms:
             if progress:
                 say(f"warming up: {arm.label}", prefix="")
             arm = arm._replace(settings=dataclasses.replace(arm.settings, seed=arm.settings.seed + index))
-            job = _start(runner, server, arm, os.path.join(caches, str(number)), timeout)
-            memory = _Peak(job, arm)
-            job.while_waiting = memory.look_now_and_then
+            job = _start(server, arm, caches, timeout)
+            run = _Run(arm, job)
+            job.while_waiting = run.look_now_and_then
             job.wait("ready-0", announce_deaths=progress)
             job.while_waiting = lambda: None  # a look slows the job, so none is taken in a timed slice
             if job.ended():
-                yield _result(runner, arm, job, memory)
+                yield _result(runner, run)
             else:
-                waiting.append((arm, job, memory))
+                waiting.append(run)
         for turn in range(max(arm.settings.slices for arm in arms)):
-            for _, job, memory in random.Random(f"{index} {turn}").sample(waiting, len(waiting)):
-                if not job.ended():
-                    memory.look()
-                    (job.folder / f"go-{turn}").touch()
-                    job.wait(f"ready-{turn + 1}", announce_deaths=progress)
-        for arm, job, memory in waiting:
-            yield _result(runner, arm, job, memory)
+            for run in random.Random(f"{index} {turn}").sample(waiting, len(waiting)):
+                if not run.job.ended():
+                    run.look()
+                    (run.job.folder / f"go-{turn}").touch()
+                    run.job.wait(f"ready-{turn + 1}", announce_deaths=progress)
+        for run in waiting:
+            yield _result(runner, run)
 
 
-def _start(runner: Runner, server: ForkServer, arm: _Arm, empty_folder: str, timeout: float) -> Job:
+def _start(server: ForkServer, arm: _Arm, caches: str, timeout: float) -> Job:
+    """Start the arm's job, after one that fills its cache if it needs that. If that one fails, return it."""
     settings = arm.settings
     # The warm-cache remedy knows only the first length, so it starts from an empty folder.
-    shared = settings.cache != "cold" and arm.remedy != "warm-cache"
-    folder = kernel_cache(runner, settings) if shared else empty_folder
+    is_private = settings.cache == "cold" or arm.remedy == "warm-cache"
+    folder = tempfile.mkdtemp(dir=caches) if is_private else None
     fill = settings.lengths[: settings.warm_lengths] if arm.remedy == "warm-cache" else ()
     fill = settings.lengths if settings.cache == "warm" else fill
     if fill:
@@ -195,13 +194,15 @@ def _start(runner: Runner, server: ForkServer, arm: _Arm, empty_folder: str, tim
     return Job(server, ENTRY, {"settings": settings, "folder": folder, "remedy": arm.sent}, timeout)
 
 
-def _result(runner: Runner, arm: _Arm, job: Job, memory: _Peak) -> Result:
-    found = runner.result(job.answer(), job.seconds)
-    found["peak_memory_mb"] = round(memory.megabytes) or None
-    settings = {**dataclasses.asdict(arm.settings), "lengths": list(arm.settings.lengths)}
-    named = {"remedy": arm.remedy, "arm": arm.label, "tokens_per_batch": arm.settings.tokens_per_batch}
+def _result(runner: Runner, run: _Run) -> Result:
+    remedy, _, label, settings = run.arm
+    found = runner.result(run.job.answer(), run.job.seconds)
+    found["peak_memory_mb"] = round(run.peak_mb) or None
     if "OutOfMemoryError" in found.detail:  # no race, so it must not be drawn as one
         found.update(outcome="unavailable", detail=f"out of memory: {found.detail}")
-    if arm.settings.device == "cuda":
-        found["shares_a_gpu"] = arm.settings.one_gpu or len(runner.environment["gpus"]) < arm.settings.workers
-    return Result({**named, **dict.fromkeys(COUNTS), **found, **settings})
+    if settings.device == "cuda":
+        found["shares_a_gpu"] = settings.one_gpu or len(runner.environment["gpus"]) < settings.workers
+    named = {"remedy": remedy, "arm": label, "tokens_per_batch": settings.tokens_per_batch}
+    return Result(
+        {**named, **dict.fromkeys(COUNTS), **found, **vars(settings)}, lengths=list(settings.lengths)
+    )

@@ -96,41 +96,31 @@ class Workbench:
             )
         )
 
-    def study(
-        self, name: str, fresh: bool = False, timeout: float = STUDY_SECONDS, **arguments: Any
-    ) -> Result:
+    def study(self, name: str, timeout: float = STUDY_SECONDS, **arguments: Any) -> Result:
         """Run the one-off experiment `name` with its `arguments`, such as study("census", activity="trace").
 
-        `name` is one of fxlab.experiment.studies.STUDIES. `fresh` starts a new interpreter for it.
+        `name` is one of fxlab.experiment.studies.STUDIES. After `timeout` seconds it counts as hung.
         """
         require_choice("study", name.removesuffix(":perform"), STUDIES)
-        entry = f"experiment.studies.{name}" if ":" in name else f"experiment.studies.{name}:perform"
-        found = self._runner.call(entry, arguments, timeout=timeout, fresh=fresh)
-        given = {
-            key: value
-            for key, value in arguments.items()
-            if isinstance(value, (str, int)) and key != "cache_folder"
-        }
-        return self._done(Result({"study": name.partition(":")[0], **given, **found}))
+        study, _, function = name.partition(":")
+        found = self._runner.call(
+            f"experiment.studies.{study}:{function or 'perform'}", arguments, timeout=timeout
+        )
+        given = {key: value for key, value in arguments.items() if isinstance(value, (str, int))}
+        return self._done(Result({"study": study, **given, **found}))
 
     def check_attention(self, **sizes: Any) -> Result:
         """Compare flex attention with dense attention at these `sizes`: check_attention(anchors=32)."""
         throughput.require_compiler()
         settings = throughput.make_settings(
-            self._runner, {"workload": "attention", "device": self.device, **sizes}
+            self.environment, {"workload": "attention", "device": self.device, **sizes}
         )
-        folder = throughput.kernel_cache(self._runner, settings)
-        return self.study("attention_check", settings=settings, cache_folder=folder)
+        return self.study("attention_check", settings=settings)
 
     def sweep(self, remedy: str, every: int = 1) -> Result:
         """Pause a compile in one of `every` functions, and work beside it: sweep("guard", every=8)."""
-        return self.study("sweep", remedy=remedy, cache_folder=self.kernel_cache(), every=every)
-
-    def kernel_cache(self) -> str:
         throughput.require_compiler()
-        return throughput.kernel_cache(
-            self._runner, throughput.make_settings(self._runner, {"device": "cpu"})
-        )
+        return self.study("sweep", remedy=remedy, every=every)
 
     def guarded(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         """Return function(*arguments), called in a new process after guard.install(**options).

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import queue
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pydoc_data.topics import topics
@@ -51,19 +50,19 @@ class Feed:
         ]
         self._thread = threading.local()
         self._pool = ThreadPoolExecutor(len(devices), "target", initializer=self._take_replica)
-        self._queues: dict[int, queue.Queue[Future[Batch]]] = {w: queue.Queue(QUEUE_DEPTH) for w in workers}
+        self._ordered: dict[tuple[int, int], Future[Batch]] = {}  # by step and drafter, until taken
         for step in range(QUEUE_DEPTH):
             for worker in workers:
                 self._order(step, worker)
 
     def take(self, step: int, worker: int) -> Batch:
         """Raises what the target thread raised. A dead drafter stops ordering, and so blocks nobody."""
-        batch = self._queues[worker].get_nowait().result(WAIT_SECONDS)
+        batch = self._ordered.pop((step, worker)).result(WAIT_SECONDS)
         self._order(step + QUEUE_DEPTH, worker)
         return batch
 
     def wait_until_full(self) -> None:
-        wait([batch for waiting in self._queues.values() for batch in list(waiting.queue)], WAIT_SECONDS)
+        wait(list(self._ordered.values()), WAIT_SECONDS)
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
@@ -72,7 +71,7 @@ class Feed:
         return self._pool.submit(self._make, step, worker, length)
 
     def _order(self, step: int, worker: int) -> None:
-        self._queues[worker].put_nowait(self.make(step, worker, length_at(self.settings, step, worker)))
+        self._ordered[step, worker] = self.make(step, worker, length_at(self.settings, step, worker))
 
     def _take_replica(self) -> None:
         self._thread.device, self._thread.target = self._replicas.pop()

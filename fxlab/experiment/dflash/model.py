@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ VOCABULARY = 257
 TARGET_LAYERS = 2
 LOSS_DECAY = 7
 
+Linear = partial(nn.Linear, bias=False)
 Attend = Callable[[Tensor, Tensor, Tensor, DraftMask], Tensor]
 
 
@@ -38,13 +40,13 @@ class Layer(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.head_dim = settings.head_dim
-        width, kv_width = settings.heads * self.head_dim, settings.kv_heads * self.head_dim
+        width, kv_width = settings.width, settings.kv_heads * self.head_dim
         self.attention_norm, self.mlp_norm = nn.RMSNorm(width), nn.RMSNorm(width)
         self.query_norm, self.key_norm = nn.RMSNorm(self.head_dim), nn.RMSNorm(self.head_dim)
-        self.query, self.out = nn.Linear(width, width, bias=False), nn.Linear(width, width, bias=False)
-        self.key, self.value = nn.Linear(width, kv_width, bias=False), nn.Linear(width, kv_width, bias=False)
-        self.gate, self.up = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, 3 * width, bias=False)
-        self.down, self.dropout = nn.Linear(3 * width, width, bias=False), nn.Dropout(settings.dropout)
+        self.query, self.out = Linear(width, width), Linear(width, width)
+        self.key, self.value = Linear(width, kv_width), Linear(width, kv_width)
+        self.gate, self.up = Linear(width, 3 * width), Linear(width, 3 * width)
+        self.down, self.dropout = Linear(3 * width, width), nn.Dropout(settings.dropout)
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.head_dim)).transpose(0, 1).contiguous()[None]
@@ -68,8 +70,8 @@ class Target(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.head_dim = settings.head_dim
-        width = settings.heads * settings.head_dim
-        self.embedding, self.head = nn.Embedding(VOCABULARY, width), nn.Linear(width, VOCABULARY, bias=False)
+        width = settings.width
+        self.embedding, self.head = nn.Embedding(VOCABULARY, width), Linear(width, VOCABULARY)
         self.layers = nn.ModuleList(Layer(settings) for _ in range(TARGET_LAYERS))
         self.requires_grad_(False).eval()
 
@@ -91,9 +93,9 @@ class Drafter(nn.Module):
     def __init__(self, settings: Settings, target: Target) -> None:
         super().__init__()
         self.head_dim = settings.head_dim
-        width = settings.heads * settings.head_dim
+        width = settings.width
         self.embedding, self.head = target.embedding, target.head
-        self.context = nn.Sequential(nn.Linear(TARGET_LAYERS * width, width, bias=False), nn.RMSNorm(width))
+        self.context = nn.Sequential(Linear(TARGET_LAYERS * width, width), nn.RMSNorm(width))
         self.layers = nn.ModuleList(Layer(settings) for _ in range(settings.layers))
         self.final_norm = nn.RMSNorm(width)
 

@@ -12,12 +12,13 @@ import torch
 from torch._inductor import cpp_builder, cpu_vec_isa
 
 from ...files import write_atomically
-from ...paths import cache
-from .settings import Settings
+from ...paths import cache, kernel_cache
 
 
-def configure_process(settings: Settings, cache_folder: str) -> None:
-    torch.set_num_threads(settings.intra_op_threads)
+def configure_process(intra_op_threads: int = 1, cache_folder: str | None = None) -> None:
+    """With no `cache_folder`, kernels go in the one that every run on this torch shares."""
+    torch.set_num_threads(intra_op_threads)
+    cache_folder = cache_folder or kernel_cache(torch.__version__, intra_op_threads)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache_folder
     os.environ["TRITON_CACHE_DIR"] = os.path.join(cache_folder, "triton")
     _remember_cpu_probes()

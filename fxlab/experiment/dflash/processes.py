@@ -67,7 +67,7 @@ def run(settings: Settings) -> dict[str, Any]:
 
 
 def _work(settings: Settings, rank: int) -> dict[str, Any]:
-    configure_process(settings, os.environ["TORCHINDUCTOR_CACHE_DIR"])
+    configure_process(settings.intra_op_threads, os.environ["TORCHINDUCTOR_CACHE_DIR"])
     plan = devices.plan(settings.device, gpu_count(), settings.workers)
     device = plan.drafters[rank]
     own_gpu = device != "cpu" and len(set(plan.drafters)) == settings.workers  # NCCL refuses to share one

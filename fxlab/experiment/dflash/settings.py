@@ -12,6 +12,7 @@ DEVICES = ("auto", "cpu", "cuda")
 PROFILES = ("quick", "full")
 DYNAMIC = {"auto": None, "false": False, "true": True}  # and what torch.compile takes for each
 CACHES = ("kernels", "cold", "warm")
+COUNTED = ("workers", "anchors", "block", "layers", "intra_op_threads", "recompile_limit", "variants")
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,10 @@ class Settings:
     release_gil: bool = False
 
     def __post_init__(self) -> None:
-        require_choice("workload", self.workload, WORKLOADS)
-        require_choice("device", self.device, DEVICES)
         require_choice("dynamic", self.dynamic, DYNAMIC)
         require_choice("cache", self.cache, CACHES)
-        for name in ("workers", "anchors", "block", "layers", "intra_op_threads", "recompile_limit"):
+        for name in COUNTED:
             require_count(name, getattr(self, name))
-        require_count("variants", self.variants)
         for name in ("steps", "slices", "slice_seconds"):
             if not isinstance(value := getattr(self, name), (int, float)) or not value >= 0:
                 raise FxlabError(f"{name} must be a number of at least 0, not {value!r}")
@@ -65,6 +63,11 @@ class Settings:
             self.workload != "attention" or self.serial or min(self.workers, len(self.lengths)) < 2
         ):
             raise FxlabError("forced needs the attention workload, two threads and two lengths")
+
+    @property
+    def width(self) -> int:
+        """Of the models' hidden states."""
+        return self.heads * self.head_dim
 
     @property
     def tokens_per_batch(self) -> int:

@@ -14,10 +14,10 @@ from .settings import Settings
 
 
 def perform(
-    settings: Settings, remedy: str | bytes, folder: str, fill_cache: tuple[int, ...] = ()
+    settings: Settings, remedy: str | bytes, folder: str | None, fill_cache: tuple[int, ...] = ()
 ) -> dict[str, Any]:
     """With `fill_cache`, only compile those lengths into the cache in `folder`, on this one thread."""
-    configure_process(settings, folder)
+    configure_process(settings.intra_op_threads, folder)
     if remedy == "processes":
         return processes.run(settings)
     options: dict[str, Any] = {name: True for name in ("own_rng", "release_gil") if getattr(settings, name)}

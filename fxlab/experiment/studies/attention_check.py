@@ -13,9 +13,9 @@ from ..dflash.settings import Settings
 from ..harness.child import set_up
 
 
-def perform(settings: Settings, cache_folder: str) -> dict[str, Any]:
+def perform(settings: Settings) -> dict[str, Any]:
     """At the longest length."""
-    configure_process(settings, cache_folder)
+    configure_process(settings.intra_op_threads)
     attention = Attention(settings, set_up(device=settings.device))
     *tensors, mask = inputs(settings, max(settings.lengths), settings.device)
     q, k, v = (tensor.requires_grad_() for tensor in tensors)

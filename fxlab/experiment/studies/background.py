@@ -6,12 +6,11 @@ from typing import Any
 
 from ...paths import shipped
 from ..dflash.process_setup import configure_process
-from ..dflash.settings import Settings
 from ..harness.child import set_up
 
 
-def perform(remedy: str, cache_folder: str, rounds: int) -> dict[str, Any]:
-    configure_process(Settings(), cache_folder)
+def perform(remedy: str, rounds: int) -> dict[str, Any]:
+    configure_process()
     set_up(remedy)
     sys.path.insert(0, str(shipped("data") / "examples"))
     return {"rows": runpy.run_module("background_benchmark")["measure"](rounds)}

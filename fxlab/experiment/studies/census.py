@@ -11,10 +11,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ...errors import require_choice
-from ...paths import kernel_cache
 from ...results.outcomes import Invalid
 from ..dflash.process_setup import configure_process
-from ..dflash.settings import Settings
 from ..harness import gates
 from ..harness.child import set_up
 from . import shared_state
@@ -63,7 +61,7 @@ def perform(activity: str, every: int = 25) -> dict[str, Any]:
     """Stop at one in `every` of the functions that the activity enters, each the first time."""
     set_up()
     require_choice("activity", activity, ACTIVITIES)
-    configure_process(Settings(), kernel_cache(torch.__version__, 1))
+    configure_process()
     ACTIVITIES[activity]()()  # what the first one sets up for good is not what we are looking for
     act = ACTIVITIES[activity]()
     baseline = elsewhere(shared_state.Baseline)

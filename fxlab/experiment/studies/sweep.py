@@ -13,7 +13,6 @@ import torch
 
 from ...results.outcomes import Invalid, summary
 from ..dflash.process_setup import configure_process
-from ..dflash.settings import Settings
 from ..harness import gates
 from ..harness.child import set_up
 from ..harness.stage import Stage
@@ -77,9 +76,9 @@ def draw() -> tuple[float, float]:
     return torch.rand((), dtype=torch.float64).item(), random.random()
 
 
-def perform(remedy: str, cache_folder: str, every: int = 1) -> dict[str, Any]:
+def perform(remedy: str, every: int = 1) -> dict[str, Any]:
     """`every` thins the sweep: park in one of each so many distinct functions."""
-    configure_process(Settings(), cache_folder)
+    configure_process()
     chosen = set_up(remedy)
     stage = Stage(chosen, PATIENCE)
     bystander = Bystander(stage)
