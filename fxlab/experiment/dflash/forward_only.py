@@ -39,13 +39,9 @@ def dense_attention(q: Any, k: Any, v: Any, mask: Any) -> Any:
     return scaled_dot_product_attention(q, k, v, attn_mask=mask.dense(), enable_gqa=True)
 
 
-def precompile(
-    settings: Settings, attention: Attention, devices: list[str], lengths: tuple[int, ...]
-) -> None:
-    for worker, device in enumerate(devices):
-        attention.enter_thread(worker)
-        for length in lengths:
-            attention(*inputs(settings, length, device))
+def warm_up(settings: Settings, attention: Attention, device: str, length: int) -> None:
+    """Make one call of this `length`, before the threads start."""
+    attention(*inputs(settings, length, device))
 
 
 def attend_freely(

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
 import subprocess
 import sys
 import threading
 import traceback
+from collections import Counter
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -42,13 +42,13 @@ def run(settings: Settings) -> dict[str, Any]:
         "--rdzv-endpoint=127.0.0.1:0",
         "--local-addr=127.0.0.1",
     ]
-    ranks = ["-m", __name__, json.dumps(dataclasses.asdict(settings))]
-    environment = {"GLOO_SOCKET_IFNAME": "lo", **os.environ} if sys.platform == "linux" else None
+    ranks = ["-m", __name__, json.dumps(vars(settings))]
+    environment = {"GLOO_SOCKET_IFNAME": "lo", **os.environ}
     # The runner's timeout ends this wait.
     done = subprocess.run([*torchrun, *one_machine, *ranks], capture_output=True, text=True, env=environment)
-    reports = [json.loads(path.read_text()) for path in sorted(folder.glob("rank-*.json"))]
-    failed = {report["name"]: report for report in reports if "traceback" in report}
+    reports = {path.stem: json.loads(path.read_text()) for path in sorted(folder.glob("drafter-*.json"))}
     if done.returncode:
+        failed = {name: report for name, report in reports.items() if "error" in report}
         detail = "; ".join(f"{name}: {report['error']}" for name, report in failed.items())
         tracebacks = {name: report["traceback"] for name, report in failed.items()}
         return {
@@ -57,13 +57,12 @@ def run(settings: Settings) -> dict[str, Any]:
             "tracebacks": tracebacks or {"torchrun": done.stderr[-8000:]},
             "survivors": 0,
         }
-    totals = {key: sum(report["counts"][key] for report in reports) for key in reports[0]["counts"]}
-    events = sorted((event for report in reports for event in report["events"]), key=lambda event: event["t"])
-    return {
-        **measure(settings, [Lap(**report["lap"]) for report in reports], {}),
-        **totals,
-        "timeline": events,
-    }
+    laps, events, totals = [], [], Counter[str]()
+    for report in reports.values():
+        laps.append(Lap(**report["lap"]))
+        events += report["events"]
+        totals.update(report["counts"])
+    return {**measure(settings, laps, {}), **totals, "timeline": sorted(events, key=lambda event: event["t"])}
 
 
 def _work(settings: Settings, rank: int) -> dict[str, Any]:
@@ -103,27 +102,27 @@ def _work(settings: Settings, rank: int) -> dict[str, Any]:
         replica.train(lap, feed, backward, anyone)
         feed.close()
     return {
-        "lap": dataclasses.asdict(lap),
+        "lap": vars(lap),
         "counts": attention.counts(),
         "events": list(timeline.current.events),
     }
 
 
-def _rank_main(encoded: str) -> None:
+def _rank_main(settings: Settings) -> None:
     die_with_parent()  # torchrun gives each rank a session of its own, out of the runner's reach
-    rank, fields = int(os.environ["RANK"]), json.loads(encoded)
+    rank, folder = int(os.environ["RANK"]), Path(os.environ["FXLAB_SCRATCH"])
     threading.current_thread().name = name = f"drafter-{rank}"
     try:
-        report = _work(Settings(**{**fields, "lengths": tuple(fields["lengths"])}), rank)
+        report = _work(settings, rank)
     except Exception as error:
         report = {"error": summary(error), "traceback": traceback.format_exc()}
-    folder, world = Path(os.environ["FXLAB_SCRATCH"]), int(os.environ["WORLD_SIZE"])
-    write_atomically(folder / f"rank-{rank}.json", json.dumps({"name": name, **report}))
+    write_atomically(folder / f"{name}.json", json.dumps(report))
+    if "error" in report:
+        os._exit(1)
     # Destroying a gloo group can deadlock on the GIL, so the ranks just leave, once all have finished.
-    if "error" not in report:
-        wait_until(lambda: len(list(folder.glob("rank-*.json"))) == world, WAIT_SECONDS)
-    os._exit(1 if "error" in report else 0)
+    wait_until(lambda: len(list(folder.glob("drafter-*.json"))) == settings.workers, WAIT_SECONDS)
+    os._exit(0)
 
 
 if __name__ == "__main__":
-    _rank_main(sys.argv[1])
+    _rank_main(Settings(**json.loads(sys.argv[1])))

@@ -83,15 +83,11 @@ class Replica:
         lap.time_slices(self.settings, lambda: anyone(False), work_until)
 
 
-def precompile(
-    settings: Settings, attention: Attention, devices: list[str], lengths: tuple[int, ...]
-) -> None:
+def warm_up(settings: Settings, attention: Attention, device: str, length: int) -> None:
+    """Take one step of this `length`, before the threads start."""
     target, model = seeded_models(settings)
-    feed = Feed(settings, target, devices[:1], [])
-    for worker, device in enumerate(devices):
-        attention.enter_thread(worker)
-        for length in lengths:
-            Replica(settings, model, device, attention).backward(feed.make(0, 0, length).result(WAIT_SECONDS))
+    feed = Feed(settings, target, [device], [])
+    Replica(settings, model, device, attention).backward(feed.make(0, 0, length).result(WAIT_SECONDS))
     feed.close()
 
 

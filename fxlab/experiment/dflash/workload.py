@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 from ...results.environment import gpu_count
@@ -26,8 +27,9 @@ def perform(
     plan = devices.plan(settings.device, 1 if settings.one_gpu else gpu_count(), settings.workers)
     workload = training if settings.workload == "train" else forward_only
     early = settings.lengths[: settings.warm_lengths] if chosen.warm == "process" else ()
-    if fill_cache or early:
-        workload.precompile(settings, attention, plan.drafters, fill_cache or early)
+    for (worker, device), length in itertools.product(enumerate(plan.drafters), fill_cache or early):
+        attention.enter_thread(worker)
+        workload.warm_up(settings, attention, device, length)
     if fill_cache:
         return attention.counts()
     found = {**workload.run(settings, attention, plan), **attention.counts()}
