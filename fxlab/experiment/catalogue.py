@@ -16,13 +16,13 @@ from ..paths import shipped
 from ..remedies import REMEDIES, STRATEGIES
 from ..results import Result, Results
 from .scripts import cases
+from .studies import ACTIVITIES
 from .throughput import require_compiler
 from .workbench import Workbench
 
 Experiment = TypeVar("Experiment", bound=Callable[..., Results])
 RELEASES = ("2.11.0", "2.12.1", "2.13.0", "2.14.1", "2.15.0", "2.16.0")
 SCHEDULES_PER_RELEASE = 2500  # with races, and as many again without
-ACTIVITIES = ("compile", "backward", "trace", "export")
 # What a GPU can add, most valuable first. On a CPU the same list is a rehearsal.
 FOR_GPUS = (
     "forced-drafters",
@@ -73,11 +73,11 @@ SLOW: dict[str, Callable[[Workbench], Results]] = {
         ["none", "warm-up", "first-call-lock", TWO_LENGTHS], 10, slices=0
     ),
     "overhead": lambda lab: lab.gather([Result(lab.study("overhead", sets=6, rounds=60), remedy="guard")]),
-    "versions": lambda lab: _across(RELEASES, lab, lambda there: there.matrix(remedies=["none", "guard"])),
+    "versions": lambda lab: _on_each_release(lab, lambda there: there.matrix(remedies=["none", "guard"])),
     "bugs": lambda lab: bugs(lab.on(RELEASES[-1])),
     "whole-grid": lambda lab: lab.on(RELEASES[0]).matrix(remedies=[*REMEDIES, SMALL_FIX]),
-    "census": lambda lab: _across(
-        RELEASES, lab, lambda there: [there.study("census", activity=a) for a in ACTIVITIES]
+    "census": lambda lab: _on_each_release(
+        lab, lambda there: [there.study("census", activity=a) for a in ACTIVITIES]
     ),
     "attention-check": lambda lab: lab.gather([lab.check_attention()]),
     "forced-drafters": lambda lab: lab.bench(
@@ -194,8 +194,8 @@ def cache_states_auto(lab: Workbench) -> Results:
     return lab.bench(arms, 10, workload="attention", slices=0)
 
 
-def _across(versions: tuple[str, ...], lab: Workbench, run: Callable[[Workbench], list[Result]]) -> Results:
-    return lab.gather(result for version in versions for result in run(lab.on(version)))
+def _on_each_release(lab: Workbench, run: Callable[[Workbench], list[Result]]) -> Results:
+    return lab.gather(result for version in RELEASES for result in run(lab.on(version)))
 
 
 @slow
@@ -239,7 +239,7 @@ def flag_by_version(lab: Workbench) -> Results:
         lines = [use["code"] for use in uses if use["file"] == source.FLAG_HOME]
         return [Result(torch=there.torch, lines=lines)]
 
-    return _across(RELEASES, lab, describe)
+    return _on_each_release(lab, describe)
 
 
 @slow

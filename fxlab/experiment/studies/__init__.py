@@ -13,5 +13,6 @@ STUDIES = (
     "schedules:without_races",
     "sweep",
 )
+ACTIVITIES = ("compile", "backward", "trace", "export")  # that the census can stop
 # Words of the error that the guard raises where threads' checkpoints share a GPU.
 SHARED_GPU_REFUSAL = "Give each thread a GPU of its own"

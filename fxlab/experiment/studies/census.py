@@ -15,7 +15,7 @@ from ...results.outcomes import Invalid
 from ..dflash.process_setup import configure_process
 from ..harness import gates
 from ..harness.child import set_up
-from . import shared_state
+from . import ACTIVITIES, shared_state
 
 WAIT_SECONDS = 120
 Action = Callable[[], object]
@@ -27,34 +27,16 @@ def elsewhere(function: Callable[[], Any]) -> Any:
     return _other_thread.submit(function).result(WAIT_SECONDS)
 
 
-def _model() -> torch.nn.Module:
-    return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU())
-
-
-def _compile() -> Action:
+def _prepare(activity: str) -> Action:
+    """Return the `activity`, ready to run on a new model."""
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU()), torch.ones(2, 4)
+    if activity == "trace":
+        return lambda: (torch.fx.symbolic_trace(model), make_fx(model)(x))
+    if activity == "export":
+        return lambda: torch.export.export(model, (x,))
     torch._dynamo.reset()
-    model = _model()
     fast = torch.compile(lambda x: model(x).sum(), dynamic=False, options={"fx_graph_cache": False})
-    return lambda: fast(torch.ones(2, 4))
-
-
-def _backward() -> Action:
-    loss: Any = _compile()()
-    return loss.backward
-
-
-def _trace() -> Action:
-    model = _model()
-    return lambda: (torch.fx.symbolic_trace(model), make_fx(model)(torch.ones(2, 4)))
-
-
-def _export() -> Action:
-    model = _model()
-    return lambda: torch.export.export(model, (torch.ones(2, 4),))
-
-
-# Each prepares an activity, and returns it.
-ACTIVITIES = {"compile": _compile, "backward": _backward, "trace": _trace, "export": _export}
+    return fast(x).backward if activity == "backward" else lambda: fast(x)
 
 
 def perform(activity: str, every: int = 25) -> dict[str, Any]:
@@ -62,8 +44,8 @@ def perform(activity: str, every: int = 25) -> dict[str, Any]:
     set_up()
     require_choice("activity", activity, ACTIVITIES)
     configure_process()
-    ACTIVITIES[activity]()()  # what the first one sets up for good is not what we are looking for
-    act = ACTIVITIES[activity]()
+    _prepare(activity)()  # what the first one sets up for good is not what we are looking for
+    act = _prepare(activity)
     baseline = elsewhere(shared_state.Baseline)
     entered: set[object] = set()
     seen: dict[str, dict[str, Any]] = {}
@@ -87,10 +69,9 @@ def perform(activity: str, every: int = 25) -> dict[str, Any]:
     elsewhere(look)
     changed = [{**change, "restored": name not in lasting} for name, change in sorted(seen.items())]
     return {
-        "attributes": baseline.size,
         "stops": len(entered) // every,
         "changed": changed,
-        "written_back": _written_back(ACTIVITIES[activity]()),
+        "written_back": _written_back(_prepare(activity)),
     }
 
 

@@ -58,10 +58,10 @@ def perform(
         guard.install(skip=skip, strict=True)
     gc.freeze()
     failed: list[dict[str, Any]] = []
-    count, pauses = 0, collections.Counter[str]()
+    count = pauses = 0
     for seed, schedule in drawn.items():
         found, count = _run(schedule), count + 1
-        pauses.update(found["pauses"])
+        pauses += len(found["pauses"])
         if not found["rule"] and on_plain_torch.get(seed, found)["seen"] != found["seen"]:
             found.update(rule=6, detail="the numbers or the graphs differ from plain torch's")
         if rule := found["rule"]:
@@ -73,8 +73,7 @@ def perform(
                 failed[-1].update(lines=as_lines(schedule), traceback=found.get("traceback", ""))
         if len(failed) == stop_after > 0:
             break
-    paused = {"pauses": pauses.total(), "functions_paused_in": len(pauses)}
-    return {**_tally(count, failed), **paused, "races": True, "skipped": list(skip)}
+    return {**_tally(count, failed), "pauses": pauses, "races": True, "skipped": list(skip)}
 
 
 def without_races(first_seed: int = 0, schedules: int = 100, own_rng: bool = False) -> dict[str, Any]:

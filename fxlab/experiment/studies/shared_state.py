@@ -9,7 +9,7 @@ import random
 import re
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -35,10 +35,13 @@ def namespaces() -> Iterator[tuple[str, Any]]:
                     yield f"{name}.{value.__qualname__}", vars(value)
 
 
+def _attributes(spaces: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    return [(f"{prefix}.{name}", value) for prefix, space in spaces for name, value in list(space.items())]
+
+
 def snapshot() -> dict[str, object]:
-    return {
-        f"{prefix}.{name}": value for prefix, space in namespaces() for name, value in list(space.items())
-    }
+    """Every attribute in namespaces(), by its full name."""
+    return dict(_attributes(namespaces()))
 
 
 class Setting(NamedTuple):
@@ -89,13 +92,10 @@ class Baseline:
 
     def __init__(self) -> None:
         spaces = list(namespaces())
-        held = {id(value): (name, value) for name, value in reversed(_at_home(spaces))}
-        spaces += [(name, vars(value)) for name, value in held.values() if _is_torch_object(value)]
-        held = {id(value): (name, value) for name, value in reversed(_at_home(spaces))}
+        spaces += [(name, vars(value)) for name, value in _held_in(spaces) if _is_torch_object(value)]
         self.spaces = [(prefix, space, dict(space)) for prefix, space in spaces]
-        self.size = sum(len(before) for *_, before in self.spaces)
         readers: dict[str, Callable[[], object]] = {f"C++ {n}": s.get for n, s in settings().items()}
-        for name, value in held.values():
+        for name, value in _held_in(spaces):
             if issubclass(type(value), CONTAINERS) and not name.endswith("__"):
                 readers[name] = functools.partial(_contents, value)
             elif issubclass(type(value), ConfigModule):
@@ -116,9 +116,9 @@ class Baseline:
         return found
 
 
-def _at_home(spaces: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """An object that many modules import gets its name from the first of them to finish loading."""
-    return [(f"{prefix}.{name}", value) for prefix, space in spaces for name, value in list(space.items())]
+def _held_in(spaces: list[tuple[str, Any]]) -> Iterable[tuple[str, Any]]:
+    """Each object once. One that many modules import gets its name from the first to finish loading."""
+    return {id(value): (name, value) for name, value in reversed(_attributes(spaces))}.values()
 
 
 def _is_torch_object(value: object) -> bool:
