@@ -114,9 +114,8 @@ def matrix(
         for version in as_list("torch version", torch, [None])
         for path in as_list("interpreter", python, [None])
     ]
-    environments = [runner.environment for runner in runners]  # a bad one fails before any work is done
-    for environment in environments:
-        resolve(device, len(environment["gpus"]))
+    for runner in runners:  # a bad one fails before any work is done
+        resolve(device, len(runner.environment["gpus"]))
     trials = list(itertools.product(runners, pairs, range(repeat)))
     stuck = []  # a user's remedy that hangs by itself would take the whole timeout at every hazard
 
@@ -133,7 +132,7 @@ def matrix(
                 if control.outcome == "hang":
                     stuck.append((runner, remedy))
 
-    return collect(results(), len(trials), environments[0], "matrix", progress)
+    return collect(results(), len(trials), runners[0].environment, "matrix", progress)
 
 
 def _is_its_own_error(remedy: RemedyLike, found: Result, control: Callable[[], Result]) -> bool:
@@ -145,16 +144,12 @@ def _is_its_own_error(remedy: RemedyLike, found: Result, control: Callable[[], R
         return found.outcome == "invalid" and bool(found.tracebacks)
     if signature_of(found.detail):
         return False
-    stacks = [
-        re.findall(r'File "(.*)", line', text.partition("from user code")[0])
-        for text in found.tracebacks.values()
-    ]
     own = {*map(scrub, _files_of(remedy))}
-    ours_or_torchs = [
-        [file for file in files if file in own or file.startswith("torch/")] for files in stacks
-    ]
-    if any(own.intersection(files[-1:]) for files in ours_or_torchs):
-        return True
+    for text in found.tracebacks.values():
+        stack = re.findall(r'File "(.*)", line', text.partition("from user code")[0])
+        its_or_torchs = [file for file in stack if file in own or file.startswith("torch/")]
+        if own.intersection(its_or_torchs[-1:]):
+            return True
     return control().outcome == "crash"
 
 

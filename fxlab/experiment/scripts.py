@@ -22,7 +22,6 @@ def run_script(
     script: str | os.PathLike[str],
     remedy: RemedyLike = "none",
     *,
-    torch: str | None = None,
     python: str | os.PathLike[str] | None = None,
     fresh: bool = False,
     timeout: float = 60,
@@ -35,7 +34,7 @@ def run_script(
     path, text = (None, script) if isinstance(script, str) else (os.path.abspath(script), None)
     if path and not os.path.isfile(path):
         raise FxlabError(f"cannot open {os.fspath(script)!r}: no such file")
-    runner = runner_for(torch, python)
+    runner = runner_for(python=python)
     arguments = {
         "remedy": sendable(remedy, runner),
         "path": path,

@@ -89,13 +89,11 @@ def _waits(top: FrameType) -> bool:
     if top.f_globals is not vars(threading):
         return _takes_lock(top.f_code, top.f_lasti)
     # Every wait in `threading` ends in acquire(). It counts only as part of some lock's own acquire.
-    frame: FrameType | None = top
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(top):
         if frame.f_code.co_name in ("acquire", "__enter__"):
             return True
         if frame.f_globals is not vars(threading):
             break
-        frame = frame.f_back
     return False
 
 
