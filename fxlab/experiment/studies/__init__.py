@@ -3,7 +3,6 @@
 # A module here, whose perform() returns a dict; or "module:function".
 STUDIES = (
     "attention_check",
-    "attention_check:draw_mask",
     "background",
     "census",
     "fake_gpus",

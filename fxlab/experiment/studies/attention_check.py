@@ -38,11 +38,3 @@ def perform(settings: Settings) -> dict[str, Any]:
         "context": max(settings.lengths),
         **attention.counts(),
     }
-
-
-def draw_mask(context: int, anchors: int, block: int) -> dict[str, Any]:
-    """A mask small enough to look at, from the same function that the kernel calls."""
-    settings = Settings(lengths=(context,), anchors=anchors, block=block)
-    mask = inputs(settings, context)[3]
-    queries, keys = torch.arange(anchors * block)[:, None], torch.arange(len(mask.block_of))
-    return {"context": context, "mask": mask.blocks.mask_mod(0, 0, queries, keys).tolist()}
