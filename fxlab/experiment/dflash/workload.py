@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 from ...results.environment import gpu_count
@@ -14,10 +15,10 @@ from .settings import Settings
 
 
 def perform(
-    settings: Settings, remedy: str | bytes, folder: str, fill_cache: tuple[int, ...] = ()
+    settings: Settings, remedy: str | bytes, folder: str | None, fill_cache: tuple[int, ...] = ()
 ) -> dict[str, Any]:
     """With `fill_cache`, only compile those lengths into the cache in `folder`, on this one thread."""
-    configure_process(settings, folder)
+    configure_process(settings.intra_op_threads, folder)
     if remedy == "processes":
         return processes.run(settings)
     options: dict[str, Any] = {name: True for name in ("own_rng", "release_gil") if getattr(settings, name)}
@@ -26,8 +27,9 @@ def perform(
     plan = devices.plan(settings.device, 1 if settings.one_gpu else gpu_count(), settings.workers)
     workload = training if settings.workload == "train" else forward_only
     early = settings.lengths[: settings.warm_lengths] if chosen.warm == "process" else ()
-    if fill_cache or early:
-        workload.precompile(settings, attention, plan.drafters, fill_cache or early)
+    for (worker, device), length in itertools.product(enumerate(plan.drafters), fill_cache or early):
+        attention.enter_thread(worker)
+        workload.warm_up(settings, attention, device, length)
     if fill_cache:
         return attention.counts()
     found = {**workload.run(settings, attention, plan), **attention.counts()}

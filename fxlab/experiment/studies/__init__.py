@@ -3,7 +3,6 @@
 # A module here, whose perform() returns a dict; or "module:function".
 STUDIES = (
     "attention_check",
-    "attention_check:draw_mask",
     "background",
     "census",
     "fake_gpus",
@@ -13,5 +12,6 @@ STUDIES = (
     "schedules:without_races",
     "sweep",
 )
+ACTIVITIES = ("compile", "backward", "trace", "export")  # that the census can stop
 # Words of the error that the guard raises where threads' checkpoints share a GPU.
 SHARED_GPU_REFUSAL = "Give each thread a GPU of its own"

@@ -13,9 +13,9 @@ from ..dflash.settings import Settings
 from ..harness.child import set_up
 
 
-def perform(settings: Settings, cache_folder: str) -> dict[str, Any]:
+def perform(settings: Settings) -> dict[str, Any]:
     """At the longest length."""
-    configure_process(settings, cache_folder)
+    configure_process(settings.intra_op_threads)
     attention = Attention(settings, set_up(device=settings.device))
     *tensors, mask = inputs(settings, max(settings.lengths), settings.device)
     q, k, v = (tensor.requires_grad_() for tensor in tensors)
@@ -38,11 +38,3 @@ def perform(settings: Settings, cache_folder: str) -> dict[str, Any]:
         "context": max(settings.lengths),
         **attention.counts(),
     }
-
-
-def draw_mask(context: int, anchors: int, block: int) -> dict[str, Any]:
-    """A mask small enough to look at, from the same function that the kernel calls."""
-    settings = Settings(lengths=(context,), anchors=anchors, block=block)
-    mask = inputs(settings, context)[3]
-    queries, keys = torch.arange(anchors * block)[:, None], torch.arange(len(mask.block_of))
-    return {"context": context, "mask": mask.blocks.mask_mod(0, 0, queries, keys).tolist()}

@@ -13,7 +13,6 @@ import torch
 
 from ...results.outcomes import Invalid, summary
 from ..dflash.process_setup import configure_process
-from ..dflash.settings import Settings
 from ..harness import gates
 from ..harness.child import set_up
 from ..harness.stage import Stage
@@ -40,6 +39,7 @@ class Bystander:
         self.stage, self.layer, self.x = stage, torch.nn.Linear(4, 4), torch.ones(4)
         self.fast = stage.compile(step)
         self.expected = self.fast(self.x), self.layer(self.x), causal_blocks()
+        self.tracebacks: dict[str, str] = {}  # one for each error
         self.draws: list[tuple[dict[str, Any], tuple[float, float]]] = []
 
     def visit(self, stop: dict[str, Any]) -> None:
@@ -56,7 +56,7 @@ class Bystander:
                 stop[name] = stop.get(name, "ok") if task() else "wrong"
             except Exception as error:
                 stop[name], stop["error"] = "crash", summary(error)
-                self.stage.tracebacks.setdefault(summary(error), traceback.format_exc())
+                self.tracebacks.setdefault(summary(error), traceback.format_exc())
         del stop["doing"]
 
     def draw_for(self, stop: dict[str, Any]) -> bool:
@@ -76,9 +76,9 @@ def draw() -> tuple[float, float]:
     return torch.rand((), dtype=torch.float64).item(), random.random()
 
 
-def perform(remedy: str, cache_folder: str, every: int = 1) -> dict[str, Any]:
+def perform(remedy: str, every: int = 1) -> dict[str, Any]:
     """`every` thins the sweep: park in one of each so many distinct functions."""
-    configure_process(Settings(), cache_folder)
+    configure_process()
     chosen = set_up(remedy)
     stage = Stage(chosen, PATIENCE)
     bystander = Bystander(stage)
@@ -116,7 +116,7 @@ def perform(remedy: str, cache_folder: str, every: int = 1) -> dict[str, Any]:
     if not stops or any(thread.is_alive() for thread in threads):
         raise Invalid("the compile was never paused, or a bystander never finished")
     bystander.mark_rewound_draws()
-    found = {**stage.outcome(), "stops": stops, "tracebacks": stage.tracebacks}
+    found = {**stage.outcome(), "stops": stops, "tracebacks": bystander.tracebacks}
     for outcome in ("invalid", "wrong", "crash"):
         if failed := sum(outcome in stop.values() for stop in stops):
             found.update(outcome=outcome, detail=f"{outcome} at {failed} of {len(stops)} stops")
