@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import numpy
+
 from ..results import Results
-from .style import BLUE, RED, Plot, is_narrow, new_plot, responsive, tidy, wrapped
+from .style import BLUE, RED, Plot, is_narrow, name_rows, new_plot, responsive
 
 RULES = (
     "crash or hang",
@@ -28,14 +30,12 @@ def failures_by_rule(results: Results, title: str) -> Plot:
         runs = results.where(remedy=remedy)
         total = sum(run.schedules for run in runs)
         broken = [failure["rule"] for run in runs for failure in run.failed]
-        counts = [broken.count(rule) for rule in range(1, len(RULES) + 1)]
-        rows, shares = [row + shift for row in range(len(RULES))], [100 * count / total for count in counts]
+        counts = {rule: broken.count(number) for number, rule in enumerate(RULES, 1)}
+        rows, shares = numpy.arange(len(RULES)) + shift, [100 * count / total for count in counts.values()]
         bars = axes.barh(rows, shares, 0.36, color=colour, label=f"{name}, {total:,} schedules")
-        labels = [f"{share:.2g}%" for share in shares]
-        axes.bar_label(bars, labels, padding=3, fontsize=8.5, color=colour)
-        plot.alt += f" Of {total} schedules, {name}: {dict(zip(RULES, counts, strict=True))}."
-    axes.set_yticks(range(len(RULES)), [wrapped(f"{n}. {rule}") for n, rule in enumerate(RULES, 1)])
+        axes.bar_label(bars, fmt="{:.2g}%", padding=3, fontsize=8.5, color=colour)
+        plot.alt += f" Of {total} schedules, {name}: {counts}."
     axes.legend(loc="lower right", fontsize=8, frameon=False)
-    axes.margins(x=0.12)
-    tidy(axes, ylim=(len(RULES) - 0.5, -0.5), xlabel="schedules that broke the rule (%)")
+    names = [f"{number}. {rule}" for number, rule in enumerate(RULES, 1)]
+    name_rows(axes, names, xmargin=0.12, xlabel="schedules that broke the rule (%)")
     return plot

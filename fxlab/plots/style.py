@@ -10,7 +10,7 @@ import io
 import os
 import textwrap
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ParamSpec
 
 import matplotlib
@@ -60,17 +60,23 @@ class Plot(Figure):
         return self.as_html(with_narrow=RESULTS_VARIABLE in os.environ)  # only a report's pages go to phones
 
     def as_html(self, with_narrow: bool) -> str:
-        size = f'width="{round(self.get_figwidth() * 96)}" style="max-width:100%;height:auto"'
-        image = f'<img src="{self._as_url(130)}" alt="{html.escape(self.alt)}" {size}>'
+        image = (
+            f'<img src="{self._as_url(130)}" alt="{html.escape(self.alt)}" '
+            f'width="{round(self.get_figwidth() * 96)}" style="max-width:100%;height:auto">'
+        )
         if not (self.for_a_phone and with_narrow):
             return image
-        narrow = f'srcset="{self.for_a_phone()._as_url(200)}" width="{round(NARROW_INCHES * 110)}"'
-        return f'<picture><source media="(max-width: 860px)" {narrow}>{image}</picture>'
+        return (
+            f'<picture><source media="(max-width: 860px)" srcset="{self.for_a_phone()._as_url(200)}" '
+            f'width="{round(NARROW_INCHES * 110)}">{image}</picture>'
+        )
 
     def _as_url(self, dpi: int) -> str:
         image, kind = io.BytesIO(), "png"
-        with warnings.catch_warnings(record=True) as caught, matplotlib.rc_context({"svg.fonttype": "none"}):
-            warnings.simplefilter("always")
+        with (
+            warnings.catch_warnings(record=True, action="always") as caught,
+            matplotlib.rc_context({"svg.fonttype": "none"}),
+        ):
             self.savefig(image, format="png", dpi=dpi, metadata={"Software": None})
             # Matplotlib's font lacks many scripts, such as Chinese. In an SVG, the browser draws the text.
             if any("missing from" in str(warning.message) for warning in caught):
@@ -96,13 +102,14 @@ def wrapped(label: str) -> str:
     return literal(textwrap.fill(label, 18) if is_narrow() else label)
 
 
-def add_legend(handles: list[Any], names: list[str], axes: Axes) -> None:
+def add_legend(axes: Axes) -> None:
+    """Outside the axes: beside them, or above them on a phone."""
     place = (
         {"bbox_to_anchor": (1, 1.12), "loc": "lower right", "ncols": 3}
         if is_narrow()
         else {"bbox_to_anchor": (1, 1), "loc": "upper left"}
     )
-    axes.legend(handles, names, fontsize=8, frameon=False, handlelength=1.5, columnspacing=0.8, **place)
+    axes.legend(fontsize=8, frameon=False, handlelength=1.5, columnspacing=0.8, **place)
 
 
 def literal(text: str) -> str:
@@ -126,3 +133,9 @@ def tidy(axes: Axes, **labels: Any) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(labelsize=9)
     axes.set(**labels)
+
+
+def name_rows(axes: Axes, names: Collection[str], **labels: Any) -> None:
+    """Like tidy(), for a chart whose rows 0, 1, ... run downward and have these `names`."""
+    axes.set_yticks(range(len(names)), map(wrapped, names))
+    tidy(axes, ylim=(len(names) - 0.5, -0.5), **labels)
