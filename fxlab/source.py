@@ -60,8 +60,8 @@ class Listing:
         )
 
     def _rows(self, lines: list[str]) -> Iterator[tuple[int | None, str]]:
-        for previous, number in zip((self.shown[0] - 1, *self.shown), self.shown, strict=False):
-            if number > previous + 1:
+        for number in self.shown:
+            if number != self.shown[0] and number - 1 not in self.shown:
                 yield None, "..."
             yield number, lines[number - 1]
 
@@ -78,9 +78,9 @@ class Listing:
             self.text, PythonLexer(stripnl=False), HtmlFormatter(nowrap=True, noclasses=True)
         )
         first = self.text.split("\n")[self.shown[0] - 1]
-        indent = first[: len(first) - len(first.lstrip())]
-        indentation = re.compile(rf"^((?:<[^<>]*>)*){indent}")  # the highlighter may have put it inside a tag
-        lines = [indentation.sub(r"\1", line) for line in coloured.split("\n")]
+        indent = first.removesuffix(first.lstrip())
+        # The highlighter may have put the indentation inside a tag.
+        lines = re.sub(rf"(?m)^((?:<[^<>]*>)*){indent}", r"\1", coloured).split("\n")
         # Code hosts strip styles, so each row also has a real line break, and a highlight has a text mark.
         rows = [
             f'<span style="{"background:#fff2b3" if number in self.marked else ""}">'
@@ -108,18 +108,19 @@ def find(name: str, file: str | None = None, folder: Folder = None) -> Listing:
     """
     file = file or HOMES.get(name, FLAG_HOME)
     root = _torch_folder(folder)
-    with file_errors(f"cannot read {root.name}/{file}"):
+    label = f"{root.name}/{file}"
+    with file_errors(f"cannot read {label}"):
         text = (root / file).read_text(encoding="utf-8")
-    found = dict(_definitions(ast.parse(text)))
+    found = {
+        ".".join(scope): node for node, scope, _ in _walk(ast.parse(text)) if isinstance(node, Definition)
+    }
     matches = [name] if name in found else [qualname for qualname in found if qualname.endswith(f".{name}")]
     if len(matches) != 1:
         close = matches or difflib.get_close_matches(name, found)
         hint = f"; did you mean {' or '.join(close)}?" if close else ""
-        raise FxlabError(f"{root.name}/{file} has {'several' if matches else 'no'} {name}{hint}")
-    node = found[matches[0]]
-    return Listing(
-        f"{root.name}/{file}", text, tuple(range(node.lineno, (node.end_lineno or node.lineno) + 1))
-    )
+        raise FxlabError(f"{label} has {'several' if matches else 'no'} {name}{hint}")
+    node: Any = found[matches[0]]
+    return Listing(label, text, tuple(range(node.lineno, node.end_lineno + 1)))
 
 
 def own_file(file: str) -> Listing:
@@ -147,55 +148,47 @@ def flag_uses(folder: Folder = None) -> list[dict[str, Any]]:
         [use["function"] for use in fxlab.source.flag_uses() if use["role"] == "writes"]
     """
     root, uses = _torch_folder(folder), []
-    for path in sorted(root.rglob("*.py")):
+    for path in root.rglob("*.py"):
         text = path.read_text(encoding="utf-8", errors="replace")
         if "is_fx_" not in text:
             continue
-        tree = ast.parse(text)
-        scopes = list(_definitions(tree))
-        for node, role in _flag_roles(tree):
-            inside = [
-                name for name, scope in scopes if scope.lineno <= node.lineno <= (scope.end_lineno or 0)
-            ]
-            where = {"file": path.relative_to(root).as_posix(), "line": node.lineno}
-            function = ".".join(inside[-1].split(".")[-2:]) if inside else "(module)"
-            uses.append(
-                {
-                    "role": role,
-                    **where,
-                    "function": function,
-                    "code": text.split("\n")[node.lineno - 1].strip(),
-                }
-            )
+        for node, scope, parent in _walk(ast.parse(text)):
+            if role := _flag_role(node, parent):
+                uses.append(
+                    {
+                        "role": role,
+                        "file": path.relative_to(root).as_posix(),
+                        "line": node.lineno,
+                        "function": ".".join(scope[-2:]) or "(module)",
+                        "code": text.split("\n")[node.lineno - 1].strip(),
+                    }
+                )
     return sorted(
         uses, key=lambda use: (["writes", "reads", "asks"].index(use["role"]), use["file"], use["line"])
     )
 
 
-def _flag_roles(tree: ast.AST) -> Iterator[tuple[ast.expr, str]]:
-    written = {
-        id(node.value)
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-    }
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and _name(node.func) in FLAG_FUNCTIONS:
-            yield node, FLAG_FUNCTIONS[_name(node.func)]
-        elif isinstance(node, (ast.Name, ast.Attribute)) and _name(node) in FLAG_NAMES:
-            yield node, "writes" if isinstance(node.ctx, ast.Store) or id(node) in written else "reads"
+def _flag_role(node: ast.AST, parent: ast.AST | None) -> str | None:
+    if isinstance(node, ast.Call):
+        return FLAG_FUNCTIONS.get(_name(node.func))
+    if _name(node) not in FLAG_NAMES:
+        return None
+    # To set an attribute of the threading.local is to write the flag.
+    target: Any = parent if isinstance(parent, ast.Attribute) else node
+    return "writes" if isinstance(target.ctx, ast.Store) else "reads"
 
 
-def _name(node: ast.expr) -> str:
+def _name(node: ast.AST) -> str:
     return node.id if isinstance(node, ast.Name) else getattr(node, "attr", "")
 
 
-def _definitions(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, Definition]]:
+def _walk(node: ast.AST, scope: tuple[str, ...] = (), parent: ast.AST | None = None) -> Iterator[Any]:
+    """Each node, with the names of the definitions that it is or lies in, and with its parent."""
+    if isinstance(node, Definition):
+        scope += (node.name,)
+    yield node, scope, parent
     for child in ast.iter_child_nodes(node):
-        if isinstance(child, Definition):
-            yield prefix + child.name, child
-            yield from _definitions(child, f"{prefix}{child.name}.")
-        else:
-            yield from _definitions(child, prefix)
+        yield from _walk(child, scope, node)
 
 
 def _torch_folder(folder: Folder) -> Path:
