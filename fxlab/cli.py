@@ -1,4 +1,4 @@
-"""The `fxlab` command. Each subcommand imports only what it needs."""
+"""The `fxlab` command. Each subcommand imports only what it needs, and takes its options by name."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import re
 import shlex
 import signal
 import sys
+from argparse import SUPPRESS
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
 UNFINISHED, INTERRUPTED = 3, 130
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(typed: str) -> argparse.ArgumentParser:
+    """`typed` is the whole command line, which results carry in their header."""
     parser = argparse.ArgumentParser(
         prog="fxlab", description="Why torch.compile breaks under threads, and a fix."
     )
@@ -51,6 +53,10 @@ def _parser() -> argparse.ArgumentParser:
             help="auto takes a GPU if there is one",
         )
 
+    def json(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--json", action="store_true", help="print one JSON object")
+        sub.set_defaults(typed=typed)
+
     def effort(sub: argparse.ArgumentParser) -> None:
         sub.add_argument(
             "--profile", choices=("quick", "full"), default="quick", help="full takes over an hour"
@@ -64,8 +70,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     report.add_argument("-o", "--output", type=Path, default=Path("reports"), metavar="DIR")
     report.add_argument("--single-file", action="store_true", help="put everything in DIR/index.html")
-    earlier = "an earlier run's results folder; exit 1 if an outcome has changed"
-    report.add_argument("--baseline", type=Path, metavar="DIR", help=earlier)
+    report.add_argument(
+        "--baseline",
+        type=Path,
+        metavar="DIR",
+        help="an earlier run's results folder; exit 1 if an outcome has changed",
+    )
     effort(report)
     interpreter(report)
 
@@ -78,11 +88,11 @@ def _parser() -> argparse.ArgumentParser:
         lab.add_argument(option, help="passed to JupyterLab")
 
     matrix = command("matrix", "force each known race (a hazard) under each proposed fix (a remedy)")
-    matrix.add_argument("--hazard", metavar="ID", help="default: all", **several)
+    matrix.add_argument("--hazard", dest="hazards", metavar="ID", help="default: all", **several)
     remedy = "an id, or a FILE.py of your own that has an install()"
-    matrix.add_argument("--remedy", metavar="ID", help=f"{remedy}; default: all", **several)
+    matrix.add_argument("--remedy", dest="remedies", metavar="ID", help=f"{remedy}; default: all", **several)
     matrix.add_argument("--repeat", type=int, default=1, metavar="N")
-    matrix.add_argument("--json", action="store_true", help="print one JSON object")
+    json(matrix)
     device(matrix)
     interpreter(matrix, **several)
 
@@ -99,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
         help="torch.compile's argument; auto, the default, is torch's own",
     )
     bench.add_argument("--release-gil", action="store_true", help="also run the guard with release_gil")
-    bench.add_argument("--json", action="store_true", help="print one JSON object")
+    json(bench)
     effort(bench)
     interpreter(bench)
 
@@ -132,22 +142,31 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--guarded-only", action="store_true", help="make only the run with fxlab's guard")
     check.add_argument("--python", metavar="PATH", help="the job's interpreter, which needs only torch")
     check.add_argument("--seconds", type=float, metavar="N", help="end each run after this long")
-    check.add_argument("--json", action="store_true", help="print one JSON object")
+    json(check)
     check.add_argument("-o", "--output", type=Path, metavar="DIR", help="write DIR/check.html and check.json")
-    accepts = "list, but do not fail on, the finding KIND:FILE[:LINE], or the verdict no-overlap"
-    check.add_argument("--accept", action="append", default=[], metavar="RULE", help=accepts)
-    private = "with -o: also write the job's names, arguments, output, errors, source lines and paths"
-    check.add_argument("--include-private", action="store_true", help=private)
+    check.add_argument(
+        "--accept",
+        action="append",
+        default=[],
+        metavar="RULE",
+        help="list, but do not fail on, the finding KIND:FILE[:LINE], or the verdict no-overlap",
+    )
+    check.add_argument(
+        "--include-private",
+        action="store_true",
+        help="with -o: also write the job's names, arguments, output, errors, source lines and paths",
+    )
 
+    # These are install()'s arguments. One that is not given is left out, so that install() has its default.
+    switch: dict[str, Any] = {"action": "store_true", "default": SUPPRESS}
+    patches: dict[str, Any] = {"type": _patches, "metavar": "A,B", "action": "extend", "default": SUPPRESS}
     for sub in (guard, run, check):
-        sub.add_argument("--own-rng", action="store_true", help="give each thread its own random generator")
-        for flag, effect in (("--only", "apply only"), ("--skip", "leave out")):
-            sub.add_argument(
-                flag, type=_patches, metavar="A,B", action="extend", help=f"{effect} these patches"
-            )
+        sub.add_argument("--own-rng", help="give each thread its own random generator", **switch)
+        sub.add_argument("--only", help="apply only these patches", **patches)
+        sub.add_argument("--skip", help="leave out these patches", **patches)
     for sub in (guard, run):
-        sub.add_argument("--strict", action="store_true", help="fail if a patch does not fit this torch")
-        sub.add_argument("--release-gil", action="store_true", help="let threads run during CPU kernels")
+        sub.add_argument("--strict", help="fail if a patch does not fit this torch", **switch)
+        sub.add_argument("--release-gil", help="let threads run during CPU kernels", **switch)
     for sub in (run, check):
         sub.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
         sub.add_argument("program", nargs=argparse.REMAINDER, help="the job, then its arguments")
@@ -164,32 +183,28 @@ def _patches(names: str) -> list[str]:
     return patches
 
 
-def _for_install(options: argparse.Namespace) -> dict[str, Any]:
-    """Those of install()'s arguments that the command line has given."""
-    names = ("only", "skip", "strict", "own_rng", "release_gil")
-    return {name: value for name in names if (value := getattr(options, name))}
-
-
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    parser = _parser()
-    options, unknown = parser.parse_known_args(argv)
-    if unknown and options.command != "lab":
+    parser = _parser(shlex.join(["fxlab", *argv]))
+    parsed, unknown = parser.parse_known_args(argv)
+    options = vars(parsed)
+    command = options.pop("command")
+    if command == "lab":
+        options["for_jupyter"] = unknown
+    elif unknown:
         parser.error(f"unrecognized arguments: {shlex.join(unknown)}")
-    options.unknown, options.typed = unknown, shlex.join(["fxlab", *argv])
     try:
-        if options.command == "exec":
-            return _exec(options)
+        if command == "exec":
+            return _exec(**options)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as for Ctrl-C
-        commands = (_report, _lab, _matrix, _bench, _record, _guard, _triage, _check)
-        status = next(run for run in commands if run.__name__ == f"_{options.command}")(options)
+        status = globals()[f"_{command}"](**options)  # `fxlab check` is _check(), and so on
         sys.stdout.flush()  # so that a full disk is heard of here
         return status
     except FxlabError as error:
         say(str(error))
         return 2
     except KeyboardInterrupt:
-        if options.command == "exec":
+        if command == "exec":
             raise
         say("interrupted")
         return INTERRUPTED
@@ -200,67 +215,64 @@ def main(argv: list[str] | None = None) -> int:
         say(str(error))
         return 2
     except ModuleNotFoundError as error:
-        say(f"`{options.command}` needs {error.name}; install fxlab with its dependencies")
+        say(f"`{command}` needs {error.name}; install fxlab with its dependencies")
         return 2
 
 
-def _program(options: argparse.Namespace) -> list[str]:
-    if words := options.program[options.program[:1] == ["--"] :]:
+def _program(command: str, words: list[str]) -> list[str]:
+    if words := words[words[:1] == ["--"] :]:
         return words
-    raise FxlabError(f"{options.command} needs a script, a command, or -m and a module")
+    raise FxlabError(f"{command} needs a script, a command, or -m and a module")
 
 
-def _check(options: argparse.Namespace) -> int:
+def _check(
+    program: list[str], output: Path | None, include_private: bool, json: bool, typed: str, **given: Any
+) -> int:
     from .tools.check import text, verdicts
     from .tools.check.runs import check
     from .tools.check.sending import ThreadNumbers, for_sending
 
-    if options.output:  # before the job has run twice for nothing
+    if output:  # before the job has run twice for nothing
         from .tools.check import page
 
-        page.require_room(options.output)
-    names = ("is_module", "python", "seconds", "guarded_only", "as_is", "own_rng", "accept")
-    given = {name: getattr(options, name) for name in names}
-    given["patches"] = [
-        f"--{flag}={name}" for flag in ("only", "skip") for name in getattr(options, flag) or ()
-    ]
+        page.require_room(output)
+    patches = [f"--{flag}={name}" for flag in ("only", "skip") for name in given.pop(flag, ())]
     results = check(
-        _program(options), tell=lambda line: say(without_escape_codes(line), "fxlab check: "), **given
+        _program("check", program),
+        patches=patches,
+        tell=lambda line: say(without_escape_codes(line), "fxlab check: "),
+        **given,
     )
-    results.header["command"] = options.typed
+    results.header["command"] = typed
     try:
-        print(results.to_json().rstrip() if options.json else text.for_terminal(results[0]), flush=True)
+        print(results.to_json().rstrip() if json else text.for_terminal(results[0]), flush=True)
     finally:  # a closed pipe, as after `| head`, must not cost the page
-        if options.output:
-            say(f"open {page.write(results, options.output, options.include_private)}")
+        if output:
+            say(f"open {page.write(results, output, include_private)}")
             for_sending(results, numbers := ThreadNumbers())
-            for name, number in () if options.include_private else numbers.items():
+            for name, number in () if include_private else numbers.items():
                 say(without_escape_codes(f"on the page, {number} is {name}"))
     return verdicts.exit_status(results[0])
 
 
-def _exec(options: argparse.Namespace) -> int:
+def _exec(
+    program: list[str], is_module: bool, watch: bool, record: Path | None, no_guard: bool, **for_install: Any
+) -> int:
     from .tools.exec.launcher import launch
 
-    if options.no_guard and _for_install(options):
+    if no_guard and for_install:
         raise FxlabError("--no-guard rules out the guard's own options")
-    words = _program(options)
-    record = options.record or (Path(f"fxlab-watch-{os.getpid()}.json") if options.watch else None)
-    return launch(
-        words[0],
-        words[1:],
-        is_module=options.is_module,
-        guarded=not options.no_guard,
-        record=record,
-        **_for_install(options),
-    )
+    first, *arguments = _program("exec", program)
+    if watch and not record:
+        record = Path(f"fxlab-watch-{os.getpid()}.json")
+    return launch(first, arguments, is_module=is_module, guarded=not no_guard, record=record, **for_install)
 
 
-def _guard(options: argparse.Namespace) -> int:
+def _guard(diff: bool, **for_install: Any) -> int:
     from . import guard
 
     try:
-        guard.install(**_for_install(options))
+        guard.install(**for_install)
         # A patch that waits for an import has not been tried yet, and this command must not call it applied.
         for module in re.findall(r"waits in sys.meta_path for (\S+)", guard.diff()):
             importlib.import_module(module)
@@ -268,7 +280,7 @@ def _guard(options: argparse.Namespace) -> int:
         say(str(error))
         return 1
     status = guard.status()
-    if options.diff:
+    if diff:
         sys.stdout.write(guard.diff())
     else:
         print(f"torch {sys.modules['torch'].__version__}")
@@ -277,47 +289,41 @@ def _guard(options: argparse.Namespace) -> int:
     return int(any(state == "cannot apply" for state, _ in status.values()))
 
 
-def _triage(options: argparse.Namespace) -> int:
+def _triage(logs: list[str], form: Any) -> int:
     from .tools.triage.command import run
 
-    return run(options.logs, options.form)
+    return run(logs, form)
 
 
-def _report(options: argparse.Namespace) -> int:
+def _report(**given: Any) -> int:
     from .report.build import build
 
-    parameters = {"profile": options.profile, "device": options.device}
-    parameters.update(torch_version=options.torch or "", python=options.python or "")
-    return build(options.notebooks, options.output, parameters, options.single_file, options.baseline)
+    return build(**given)
 
 
-def _lab(options: argparse.Namespace) -> int:
+def _lab(folder: Path | None, for_jupyter: list[str], **address: str | None) -> int:
     from .report.jupyter import open_lab
 
-    address = [f"--{name}={value}" for name in ("ip", "port") if (value := getattr(options, name))]
-    return open_lab(options.folder, address + options.unknown)
+    return open_lab(folder, [f"--{name}={value}" for name, value in address.items() if value] + for_jupyter)
 
 
-def _matrix(options: argparse.Namespace) -> int:
+def _matrix(json: bool, typed: str, **given: Any) -> int:
     from .experiment.races import matrix
 
-    where = {"torch": options.torch, "python": options.python, "device": options.device}
     with contextlib.redirect_stdout(sys.stderr):  # what a remedy prints must not spoil the JSON
-        results = matrix(options.hazard, options.remedy, repeat=options.repeat, progress=True, **where)
-    return _show(results, options, ("hazard", "remedy", "torch", "outcome", "detail"))
+        results = matrix(progress=True, **given)
+    return _show(results, json, typed, ("hazard", "remedy", "torch", "outcome", "detail"))
 
 
-def _bench(options: argparse.Namespace) -> int:
+def _bench(remedy: list[str] | None, workload: str | None, json: bool, typed: str, **given: Any) -> int:
     from .experiment.throughput import bench
 
-    names = ("device", "profile", "torch", "python", "release_gil", "dynamic")
-    given = {name: getattr(options, name) for name in names}
-    given["workload"] = options.workload or ("attention" if options.forced else "train")
-    if options.forced:
-        given.update(forced=True, slices=0)
-    results = bench(options.remedy or (["none", "guard"] if options.forced else None), progress=True, **given)
+    if given["forced"]:
+        remedy, workload = remedy or ["none", "guard"], workload or "attention"
+        given["slices"] = 0
+    results = bench(remedy, workload=workload or "train", progress=True, **given)
     columns = (
-        "arm" if options.release_gil else "remedy",
+        "arm" if given["release_gil"] else "remedy",
         "dynamic",
         "outcome",
         "ktok_s",
@@ -328,18 +334,18 @@ def _bench(options: argparse.Namespace) -> int:
         "survivors",
         "detail",
     )
-    return _show(results, options, columns)
+    return _show(results, json, typed, columns)
 
 
-def _record(options: argparse.Namespace) -> int:
+def _record(names: list[str], output: Path, device: str, minutes: float | None) -> int:
     from .experiment.recorder import named, record
 
-    return UNFINISHED if record(named(options.names), options.output, options.device, options.minutes) else 0
+    return UNFINISHED if record(named(names), output, device, minutes) else 0
 
 
-def _show(results: Results, options: argparse.Namespace, columns: tuple[str, ...]) -> int:
-    results.header["command"] = options.typed
-    if options.json:
+def _show(results: Results, json: bool, typed: str, columns: tuple[str, ...]) -> int:
+    results.header["command"] = typed
+    if json:
         sys.stdout.write(results.to_json())
     else:
         rows = [columns, *(["-" if r.get(key) is None else str(r[key]) for key in columns] for r in results)]

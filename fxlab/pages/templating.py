@@ -39,8 +39,7 @@ def _markdown(text: str, page: str = "") -> Markup:
 
 def _contents(page: Any) -> list[tuple[str, str]]:
     """The id and the text of each of the page's sections."""
-    prose = "\n\n".join(cell.source for cell in page.notebook.cells if cell.cell_type == "markdown")
-    return re.findall(r'<h2 id="([^"]*)">(.*?)</h2>', _markdown(prose, page.name))
+    return re.findall(r'<h2 id="([^"]*)">(.*?)</h2>', _markdown(page.prose, page.name))
 
 
 def _python(code: str) -> Markup:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import logging
-import re
 import tempfile
 import time
 from dataclasses import dataclass
@@ -27,21 +26,23 @@ class Executed:
     name: str
     notebook: Any
     error: str | None
-    seconds: float
+    seconds: float = 0
 
     @property
     def title(self) -> str:
-        return self._opening()[0].removeprefix("# ") or self.name
+        return self._opening()[0] or self.name
 
     @property
     def answer(self) -> str:
         """The first paragraph, as Markdown."""
         return self._opening()[1]
 
+    @property
+    def prose(self) -> str:
+        return "\n\n".join(cell.source for cell in self.notebook.cells if cell.cell_type == "markdown")
+
     def _opening(self) -> tuple[str, str]:
-        prose = (cell.source for cell in self.notebook.cells if cell.cell_type == "markdown")
-        text = next((match[0] for source in prose if (match := re.search(r"(?ms)^# .*", source))), "")
-        heading, _, rest = text.partition("\n")
+        heading, _, rest = f"\n{self.prose}".partition("\n# ")[2].partition("\n")
         return heading, rest.strip().partition("\n\n")[0]
 
 
@@ -75,17 +76,16 @@ def execute(path: Path, parameters: dict[str, str], folder: Path, progress_bar: 
     notebook.cells = [
         cell for cell in notebook.cells if "papermill-error-cell-tag" not in cell.metadata.get("tags", [])
     ]
-    if error is None:
-        error = _unfinished(notebook)
+    error = error or _unfinished(notebook)
     share_notebook(notebook)
     return Executed(path.stem, notebook, scrub(error, every_path=True), time.monotonic() - start)
 
 
 def _unfinished(notebook: Any) -> str | None:
     """Papermill counts sys.exit(0) as success, and it swallows Ctrl-C."""
-    if any(output.output_type == "error" for cell in notebook.cells for output in cell.get("outputs", [])):
-        return "the notebook exited before its last cell"
     for cell in notebook.cells:
+        if any(output.output_type == "error" for output in cell.get("outputs", [])):
+            return "the notebook exited before its last cell"
         if cell.metadata.get("papermill", {}).get("status") != "completed":
             raise KeyboardInterrupt
     return None

@@ -26,7 +26,7 @@ _NEXT = re.compile(r'<p>Next[^<]*<a href="([\w-]+)\.ipynb".*?</p>', re.S)
 def render(
     executed: list[Executed], results: Path, about: dict[str, Any], single_file: bool
 ) -> dict[str, str]:
-    """File names and their HTML. `results` holds what the notebooks kept."""
+    """The report's files: their names and their texts. `results` holds what the notebooks kept."""
     by_name, known = {page.name: page for page in executed}, {p.stem[:2]: p.stem for p in shipped_notebooks()}
     left_out = [name for name in known.values() if name not in by_name]
     groups = {
@@ -38,8 +38,10 @@ def render(
     names = [page.name for page in executed]
 
     def href(name: str, heading: str | None = None) -> str:
-        file, place = "" if single_file else f"{name}.html", f"{name}-{heading}" if heading else name
-        return f"{file}#{place}" if single_file or heading else file
+        place = f"{name}-{heading}" if heading else name
+        if single_file:
+            return f"#{place}"
+        return f"{name}.html#{place}" if heading else f"{name}.html"
 
     def relink(text: str) -> str:
         text = _NEXT.sub(lambda paragraph: paragraph[0] if paragraph[1] in names else "", text)
@@ -48,35 +50,33 @@ def render(
             text,
         )
 
+    files = {}
+
     def download(path: Path) -> str:
-        if not single_file:
-            return f"results/{path.name}"
-        return f"data:application/octet-stream;base64,{base64.b64encode(path.read_bytes()).decode()}"
+        """Take a file of results into the report, and return its address there."""
+        if single_file:
+            return f"data:application/octet-stream;base64,{base64.b64encode(path.read_bytes()).decode()}"
+        address = f"results/{path.name}"
+        files[address] = path.read_bytes().decode()
+        return address
 
     pages = templates()
-    pages.globals.update(href=href, download=download)
-    context = {
-        **about,
-        "pages": executed,
-        "groups": groups,
-        "left_out": left_out,
-        "single_file": single_file,
-        "files": sorted(results.glob("*.json")),
-        **_front_page(results),
-    }
-    files = {"index.html": pages.get_template("index.html").render(context)}
+    pages.globals.update(about, href=href, download=download, pages=executed, single_file=single_file)
+    index = pages.get_template("index.html").render(
+        _front_page(results), groups=groups, left_out=left_out, files=sorted(results.glob("*.json"))
+    )
     for number, page in enumerate([] if single_file else executed):
-        files[f"{page.name}.html"] = pages.get_template("page.html").render(context, page=page, number=number)
-    return {name: relink(text) for name, text in files.items()}
+        files[href(page.name)] = relink(pages.get_template("page.html").render(page=page, number=number))
+    return {**files, "index.html": relink(index)}  # last, so that it never links to what is not there yet
 
 
 def _front_page(results: Path) -> dict[str, Any]:
     """This report's own results where its notebooks made them, and otherwise the shipped recordings."""
 
     def best(name: str) -> Results:
-        if not (results / f"{name}.json").exists():
+        if not (path := results / f"{name}.json").exists():
             return recording(name)
-        found = load(results / f"{name}.json")
+        found = load(path)
         found.recorded = bool(found.header.get("recorded"))
         return found
 
@@ -85,7 +85,6 @@ def _front_page(results: Path) -> dict[str, Any]:
     chart = headline.remedies(
         race.where(seed=0), hazards, "Three threads meet a recompile: who survives it, and how fast?"
     )
-    on_gpus = [found for name in FOR_GPUS if (found := gpu_recording(name))]
     return {
         "chart": Markup(chart._repr_html_()),
         "costs": [row for row in overhead[0].rows if row["arm"] == "guard"],
@@ -93,5 +92,5 @@ def _front_page(results: Path) -> dict[str, Any]:
         "released_speed": speed_ratio(matching, "threads, release_gil", "processes").median,
         "cost_provenance": overhead.provenance,
         "open_cases": len(ledger.entries(["open"])),
-        "gpus": sorted({found.environment["gpus"][0] for found in on_gpus}),
+        "gpus": sorted({found.environment["gpus"][0] for found in map(gpu_recording, FOR_GPUS) if found}),
     }

@@ -1,14 +1,12 @@
-"""Move a finished report into place. It deletes nothing, and replaces only files that fxlab wrote."""
+"""Put a finished report in place. It deletes nothing, and replaces only files that fxlab wrote."""
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
 import shutil
 import signal
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -16,52 +14,41 @@ from typing import Any
 import nbformat
 
 from ..errors import FxlabError
-from ..files import write_atomically
+from ..files import write_together
 from .execute import Executed
 
 MANIFEST = ".fxlab-report.json"
 
 
 def _manifest(folder: Path) -> dict[str, Any]:
+    """What the reports so far have left in `folder`. Of an index that it does not list, nothing is known."""
+    unknown = {"files": [], "in_index": [None], "pages": [], "results": {}}
     try:
-        return dict(json.loads((folder / MANIFEST).read_text()))
+        return unknown | json.loads((folder / MANIFEST).read_text())
     except (OSError, ValueError, TypeError):
-        return {}
+        return unknown
 
 
-@contextlib.contextmanager
-def staging_in(folder: Path) -> Iterator[Path]:
-    """A folder to build a report in. Any that a killed report has left are removed first."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for left in folder.glob(".building-*"):
-        owner = left.name.split("-")[1]
-        if owner == str(os.getpid()) or not Path("/proc", owner).exists():
-            shutil.rmtree(left, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=f".building-{os.getpid()}-", dir=folder.absolute()) as staging:
-        yield Path(staging)
-
-
-def ours(folder: Path) -> set[str]:
-    """The files that the last report put here."""
-    listed = _manifest(folder).get("files", [])
+def _ours(folder: Path) -> set[str]:
+    listed = _manifest(folder)["files"]
     return {name for name in listed if (folder / name).resolve().is_relative_to(folder.resolve())}
 
 
 def earlier_report(folder: Path, results: Path) -> list[Executed]:
     """The last report's pages. Its results go into `results`, as recordings, unless made again there."""
     manifest = _manifest(folder)
-    for name, text in manifest.get("results", {}).items():
+    for name, text in manifest["results"].items():
         if not (path := results / Path(name).name).exists():
             path.write_text(json.dumps({**json.loads(text), "recorded": True}))
-    pages = manifest.get("pages", [])
-    return [Executed(Path(p["name"]).name, nbformat.from_dict(p["notebook"]), p["error"], 0) for p in pages]
+    pages = nbformat.from_dict(manifest["pages"])
+    return [Executed(Path(page.name).name, page.notebook, page.error) for page in pages]
 
 
 def refuse_to_overwrite(folder: Path, names: Iterable[str]) -> None:
     for place in (folder, folder / "results"):
         if place.exists() and not place.is_dir():
             raise FxlabError(f"{place} is a file; the report needs a folder there")
-    written = ours(folder)
+    written = _ours(folder)
     for name in names:
         if name not in written and (folder / name).exists():
             raise FxlabError(
@@ -70,38 +57,39 @@ def refuse_to_overwrite(folder: Path, names: Iterable[str]) -> None:
 
 
 def publish(
-    staging: Path, folder: Path, shown: list[Executed], results: dict[str, str], single_file: bool
+    files: dict[str, str], folder: Path, shown: list[Executed], results: dict[str, str], single_file: bool
 ) -> None:
-    """Move the files in `staging` to `folder`, and remember the pages `shown` and the `results` for later.
-
-    `staging` is on the same disk, so each move is a rename, and all of them take a moment.
-    """
-    names = {path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file()}
+    """Write the texts of `files` under `folder`, and remember the pages `shown` and their `results`."""
     try:
-        refuse_to_overwrite(folder, names)
+        refuse_to_overwrite(folder, files)
     except FxlabError as error:
-        kept = shutil.copytree(
-            staging, tempfile.mkdtemp(prefix="new-report-", dir=folder), dirs_exist_ok=True
-        )
-        raise FxlabError(f"{error}. The new report is in {kept}") from error
+        elsewhere = tempfile.mkdtemp(prefix="new-report-", dir=folder)
+        _write(files, Path(elsewhere))
+        raise FxlabError(f"{error}. The new report is in {elsewhere}") from error
     earlier, index = _manifest(folder), folder / "index.html"
-    pages = {page["name"]: page for page in [*earlier.get("pages", []), *map(vars, shown)]}
+    # A single file links to no page, so it cannot stand in for an index that does.
+    in_index = [f"#{page.name}" if single_file else page.name for page in shown]
+    # The old index stays, under another name, unless the new one is known to show all that it did.
+    if index.exists() and not set(earlier["in_index"]).issubset(in_index):
+        shutil.copy2(index, index.with_stem(f"index-{datetime.now():%Y%m%d-%H%M%S-%f}"))
+    pages = {page["name"]: page for page in [*earlier["pages"], *map(vars, shown)]}
     manifest = {
-        "files": sorted(names | ours(folder)),
-        # A single file links to no page, so it cannot stand in for an index that does.
-        "in_index": [f"#{page.name}" if single_file else page.name for page in shown],
+        "files": sorted(_ours(folder).union(files)),
+        "in_index": in_index,
         "pages": list(pages.values()),
-        "results": earlier.get("results", {}) | results,
+        "results": earlier["results"] | results,
     }
+    _write({MANIFEST: json.dumps(manifest), **files}, folder)
+
+
+def _write(files: dict[str, str], folder: Path) -> None:
+    """All of them or none: Ctrl-C is ignored for the moment that this takes."""
+    texts = {folder / name: text for name, text in files.items()}
+    for path in texts:
+        path.parent.mkdir(exist_ok=True)
     handlers = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        write_atomically(folder / MANIFEST, json.dumps(manifest))
-        # The old index stays, under another name, unless the new one is known to show all that it did.
-        if index.exists() and not set(earlier.get("in_index", [None])) <= set(manifest["in_index"]):
-            index.rename(index.with_stem(f"index-{datetime.now():%Y%m%d-%H%M%S-%f}"))
-        for name in sorted(names, key=lambda name: name == "index.html"):
-            (folder / name).parent.mkdir(exist_ok=True)
-            (staging / name).replace(folder / name)
+        write_together(texts)
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

@@ -16,7 +16,7 @@ from typing import Any
 import nbformat
 from PIL import Image
 
-from .jupyter import find_notebooks, use_own_kernel
+from .jupyter import find_notebooks
 from .schedule import run_all, untimed
 
 PARAMETERS = {"profile": "quick", "device": "cpu"}
@@ -41,13 +41,14 @@ def stamp(notebook: Any) -> str:
     return hashlib.sha256(json.dumps(cells, sort_keys=True).encode()).hexdigest()
 
 
-def _for_a_code_host(output: Any) -> Any:
+def _for_a_code_host(output: Any) -> None:
     """Rewrite a cell's output so that it survives a code host's HTML sanitizer.
 
     Hosts strip images that are inside HTML, so a plot becomes a plain PNG, which a palette makes a third of
     the size. Other HTML gets tags that the sanitizer keeps.
     """
-    if plot := _PLOT.fullmatch(output.get("data", {}).get("text/html", "")):
+    markup = output.get("data", {}).get("text/html", "")
+    if plot := _PLOT.fullmatch(markup):
         image, small = Image.open(io.BytesIO(base64.b64decode(plot[1]))), io.BytesIO()
         image.convert("RGB").quantize(128, Image.Quantize.FASTOCTREE).save(small, "png", optimize=True)
         output.data = {
@@ -55,15 +56,14 @@ def _for_a_code_host(output: Any) -> Any:
             "text/plain": html.unescape(plot[2]),
         }
         output.metadata = {"image/png": {"width": int(plot[3])}}
-    elif "text/html" in output.get("data", {}):
+    elif markup:
         for tag, plain in _PLAIN_TAGS.items():
-            output.data["text/html"] = re.sub(tag, plain, output.data["text/html"])
-    return output
+            markup = re.sub(tag, plain, markup)
+        output.data["text/html"] = markup
 
 
 def refresh(names: list[str]) -> int:
     paths = find_notebooks(names)
-    use_own_kernel()
     with tempfile.TemporaryDirectory() as folder:
         pages = run_all(paths, untimed(paths, **PARAMETERS), PARAMETERS, Path(folder))
     for path, page in zip(paths, pages, strict=True):
@@ -71,9 +71,11 @@ def refresh(names: list[str]) -> int:
             continue
         notebook, ran = nbformat.read(path, 4), {cell.id: cell for cell in page.notebook.cells}
         for count, cell in enumerate((cell for cell in notebook.cells if cell.cell_type == "code"), 1):
-            cell.execution_count, cell.outputs = count, [*map(_for_a_code_host, ran[cell.id].outputs)]
+            cell.execution_count, cell.outputs = count, ran[cell.id].outputs
             for output in cell.outputs:
-                output.update({"execution_count": count} if "execution_count" in output else {})
+                _for_a_code_host(output)
+                if "execution_count" in output:
+                    output.execution_count = count
         notebook.metadata.fxlab = {"stamp": stamp(notebook)}
         nbformat.write(notebook, path)
     return int(any(page.error for page in pages))

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import multiprocessing
 import os
-import pickle
 import signal
 import sys
-import tempfile
-from collections.abc import Callable
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +15,7 @@ import nbformat
 from ..processes.lifetime import die_with_parent
 from ..results.showing import say
 from .execute import Executed, execute
-from .jupyter import shipped_notebooks
+from .jupyter import shipped_notebooks, use_own_kernel
 
 LANES = 2
 STOP_SECONDS = 30
@@ -38,60 +34,58 @@ def untimed(paths: list[Path], profile: str, device: str) -> list[Path]:
 def run_all(
     paths: list[Path], paired: list[Path], parameters: dict[str, str], folder: Path
 ) -> list[Executed]:
-    """`paired` are those of `paths` that may run beside each other. The rest follow, each alone."""
-    pages: dict[str, Executed] = {}
+    """`paired` are those of `paths` that may run beside each other. The rest follow, each alone.
 
-    def finish(page: Executed) -> None:
-        pages[page.name] = page
-        ending = f"FAILED: {page.error}" if page.error else "ok"
-        say(f"[{len(pages)}/{len(paths)}] {page.name}: {ending} ({page.seconds:.0f} s)", prefix="")
-
-    if len(paired) > 1:
-        _in_lanes(paired, parameters, folder, finish)
-    for path in paths:
-        if path.stem not in pages:
-            say(f"running {path.stem}", prefix="")
-            finish(execute(path, parameters, folder, progress_bar=sys.stderr.isatty()))
-    return [pages[path.stem] for path in paths]
-
-
-def _in_lanes(
-    paths: list[Path], parameters: dict[str, str], folder: Path, finish: Callable[[Executed], None]
-) -> None:
-    """Processes and not threads, since papermill stops its kernel from a signal handler."""
-    waiting = list(paths)
-    running: dict[Any, Path] = {}
-    with tempfile.TemporaryDirectory(prefix="fxlab-pages-") as answers:
-        try:
-            while waiting or running:
-                while waiting and len(running) < LANES:
-                    path = waiting.pop(0)
-                    say(f"running {path.stem}", prefix="")
-                    arguments = (path, parameters, folder, Path(answers, path.stem))
-                    lane = multiprocessing.get_context("fork").Process(target=_lane, args=arguments)
-                    lane.start()
-                    running[lane] = path
-                wait([lane.sentinel for lane in running], timeout=1)
-                for lane in [lane for lane in running if not lane.is_alive()]:
-                    finish(_answer(Path(answers, running.pop(lane).stem), lane.exitcode))
-        finally:
-            for lane in running:
-                lane.terminate()
-            for lane in running:
-                lane.join(STOP_SECONDS)
-                lane.kill()
+    Each runs in a process and not a thread, since papermill stops its kernel from a signal handler.
+    """
+    use_own_kernel()
+    waiting = list(dict.fromkeys(paired + paths))
+    running: dict[Any, Any] = {}  # each notebook and its process, by the pipe that its page will come through
+    pages: dict[Path, Executed] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < (LANES if waiting[0] in paired else 1):
+                path = waiting.pop(0)
+                say(f"running {path.stem}", prefix="")
+                progress_bar = sys.stderr.isatty() and (path not in paired or len(paired) == 1)
+                near_end, far_end = multiprocessing.Pipe()
+                lane = multiprocessing.get_context("fork").Process(
+                    target=_lane, args=(far_end, path, parameters, folder, progress_bar)
+                )
+                lane.start()
+                far_end.close()
+                running[near_end] = path, lane
+            for pipe in wait(running):
+                path, lane = running.pop(pipe)
+                page = pages[path] = _receive(pipe, path, lane)
+                ending = f"FAILED: {page.error}" if page.error else "ok"
+                say(f"[{len(pages)}/{len(paths)}] {page.name}: {ending} ({page.seconds:.0f} s)", prefix="")
+    finally:
+        for _, lane in running.values():
+            lane.terminate()
+        for pipe, (_, lane) in running.items():
+            pipe.poll(STOP_SECONDS)  # it answers or ends once its kernel has gone
+            lane.kill()
+    return [pages[path] for path in paths]
 
 
-def _lane(path: Path, parameters: dict[str, str], folder: Path, answer: Path) -> None:
+def _lane(pipe: Connection, *arguments: Any) -> None:
     os.setpgrp()  # Ctrl-C reaches the parent alone, which then stops us once
     die_with_parent()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt, OSError):  # if the disk is full, the parent will say so
-        answer.write_bytes(pickle.dumps(execute(path, parameters, folder, progress_bar=False)))
+    try:
+        pipe.send(execute(*arguments))
+    except (OSError, KeyboardInterrupt) as error:  # a full disk or an interrupt ends the whole report
+        pipe.send(error)
 
 
-def _answer(answer: Path, status: int) -> Executed:
-    if status == 0 and answer.exists():
-        return pickle.loads(answer.read_bytes())
-    error = f"the process that ran it was stopped, with status {status}"
-    return Executed(answer.name, nbformat.v4.new_notebook(), error, 0)
+def _receive(pipe: Any, path: Path, lane: Any) -> Executed:
+    try:
+        answer = pipe.recv()
+    except EOFError:
+        lane.join()
+        error = f"the process that ran it was stopped, with status {lane.exitcode}"
+        return Executed(path.stem, nbformat.v4.new_notebook(), error)
+    if isinstance(answer, BaseException):
+        raise answer
+    return answer

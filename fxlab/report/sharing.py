@@ -6,8 +6,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import nbformat
-
 from ..results import Results, load
 from ..results.baseline import store
 from ..results.privacy import scrub
@@ -22,14 +20,12 @@ def share_notebook(notebook: Any) -> None:
         if cell.cell_type != "code":
             continue
         cell.source = scrub(cell.source, every_path="injected-parameters" in cell.metadata.get("tags", []))
-        for index, output in enumerate(cell.outputs):
-            shared = {
-                key: scrub(output[key], True) for key in ("text", "evalue", "traceback") if key in output
-            }
+        for output in cell.outputs:
+            for key in output.keys() & {"text", "evalue", "traceback"}:
+                output[key] = scrub(output[key], True)
             for kind, text in output.get("data", {}).items():
                 if kind.startswith("text/"):
                     output.data[kind] = _in_html(text) if kind == "text/html" else scrub(text, True)
-            cell.outputs[index] = nbformat.from_dict({**output, **shared})
 
 
 def _in_html(markup: str) -> str:
@@ -43,6 +39,6 @@ def share_results(folder: Path, command: str) -> None:
     """Rewrite what the notebooks kept, as JSON and as CSV."""
     for path in folder.glob("*.json"):
         kept = load(path)
-        header = kept.header if kept.header.get("recorded") else {**kept.header, "command": command}
-        shared = Results(scrub(list(kept), True), environment=kept.environment, header=scrub(header, True))
-        store(shared, path)
+        if not kept.header.get("recorded"):
+            kept.header["command"] = command
+        store(Results(scrub(kept, True), environment=kept.environment, header=scrub(kept.header, True)), path)

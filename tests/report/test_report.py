@@ -1,6 +1,7 @@
 """The report's machinery, on notebooks small enough to fail on purpose."""
 
 import json
+import resource
 import signal
 import socket
 import subprocess
@@ -58,18 +59,19 @@ def test_failures_show_and_do_not_stop_the_rest(notebook, tmp_path):
 
     before = contents(out)
     slow = notebook("slow", f"open({str(tmp_path / 'started')!r}, 'w').close(); import time; time.sleep(600)")
-    process = subprocess.Popen([sys.executable, "-m", "fxlab", "report", slow, "-o", out])
-    assert wait_until((tmp_path / "started").exists, 120)
-    process.send_signal(signal.SIGINT)
-    assert process.wait(120) == 130
-    assert contents(out) == before
+    for number, status in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
+        process = subprocess.Popen([sys.executable, "-m", "fxlab", "report", slow, "-o", out])
+        assert wait_until((tmp_path / "started").exists, 120)
+        process.send_signal(number)
+        assert process.wait(120) == status
+        assert (contents(out), [path for path in out.iterdir() if path.is_dir()]) == (before, [])
+        (tmp_path / "started").unlink()
 
-    (out / ".building-999999999-killed" / "results").mkdir(parents=True)
     assert fxlab("report", paths[-1], "--single-file", "-o", out).returncode == 0
     assert_nothing_is_lost(before, out)
     page = (out / "index.html").read_text()
     assert all(part in page for part in ('href="#good"', 'id="good"', ">42<"))
-    assert ('id="bad"' in page, str(tmp_path.name) in page, [*out.glob(".building-*")]) == (False, False, [])
+    assert ('id="bad"' in page, str(tmp_path.name) in page) == (False, False)
 
 
 def assert_nothing_is_lost(before, folder):
@@ -157,9 +159,7 @@ def in_lanes(paths, folder):
     code = """if True:
         import json, sys
         from pathlib import Path
-        from fxlab.report.jupyter import use_own_kernel
         from fxlab.report.schedule import run_all
-        use_own_kernel()
         folder, *paths = map(Path, sys.argv[1:])
         print(json.dumps([[page.name, page.error] for page in run_all(paths, paths[::-1], {}, folder)]))
     """
@@ -197,6 +197,24 @@ def test_stopping_paired_notebooks_leaves_no_process(notebook, tmp_path, number)
     _, alive = psutil.wait_procs(family, 30)
     assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
     assert not (tmp_path / "never").exists()
+
+
+def test_a_full_disk_stops_the_report_and_leaves_the_old_one(notebook, tmp_path):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    assert fxlab("report", notebook("good", "1"), cwd=tmp_path).returncode == 0
+    before = contents(tmp_path / "reports")
+    for code in ("print('x' * 100_000)", "2"):  # too large for the notebook's file, and then for the index
+        done = fxlab("report", notebook("good", code), cwd=tmp_path, preexec_fn=limit_files)
+        assert (done.returncode, contents(tmp_path / "reports")) == (2, before)
+        assert "cannot write to reports: File too large" in done.stderr
+
+
+def test_a_file_that_appears_during_the_run_is_kept_and_so_is_the_report(notebook, tmp_path):
+    done = fxlab("report", notebook("good", "open('reports/good.html', 'w').write('mine')"), cwd=tmp_path)
+    assert (done.returncode, (tmp_path / "reports" / "good.html").read_text()) == (2, "mine")
+    assert len([*tmp_path.glob("reports/new-report-*/*.html")]) == 2
 
 
 def test_a_users_file_is_never_overwritten(notebook, tmp_path):
