@@ -256,6 +256,11 @@ def test_guarded_takes_and_returns_a_readers_own_objects(capsys):
         lab.guarded(lambda: 1 / 0)
 
 
+def test_guarded_takes_the_options_of_install():
+    status = Workbench("quick", "cpu").guarded(lambda: fxlab.guard.status(), skip=["export_load"])
+    assert (status["export_load"].state, status["tracing_flag"].state) == ("not installed", "applied")
+
+
 def test_a_script_may_be_named_by_a_string(script):
     assert run_script(str(script("print('from the file')"))).printed == "from the file\n"
     with pytest.raises(fxlab.FxlabError, match="no such file"):
