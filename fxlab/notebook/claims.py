@@ -34,11 +34,10 @@ class Claims:
         For a cell that ran in the kernel, pass its `torch`: claim("it raised", raised, torch.__version__)
         With `quiet`, a claim that holds shows nothing.
         """
-        if holds and quiet:
-            return
         version = (torch or self.torch).partition("+")[0]
         if holds:
-            self.check(text, holds)
+            if not quiet:
+                self.check(text, holds)
         elif version == PROSE_TORCH:
             self._fail(f"This does not hold on torch {version}: {text}")
         else:
@@ -57,15 +56,13 @@ class Claims:
         known = _expectations(self.torch)
         new, exempt, surprises = 0, [], []
         for result in found:
-            expected = known.get((result.hazard, result.remedy))
+            expected, which = known.get((result.hazard, result.remedy)), f"{result.hazard}, {result.remedy}"
             if expected is None:
                 new += 1
             elif result.outcome not in (expected, "hang") and _up_to_the_machine(result):
-                exempt.append(f"{result.hazard}, {result.remedy}: {result.outcome}")
+                exempt.append(f"{which}: {result.outcome}")
             elif result.outcome != expected:
-                surprises.append(
-                    f"{result.hazard}, {result.remedy}: not {expected} but {result.outcome}: {result.detail}"
-                )
+                surprises.append(f"{which}: not {expected} but {result.outcome}: {result.detail}")
         if surprises:
             self._fail(f"Unexpected on torch {self.torch}:\n" + "\n".join(surprises))
         elif new:

@@ -22,8 +22,8 @@ class Progress:
     def begin(self, _: object = None) -> None:
         # Only a front end that has a person at it offers to take input. Papermill's does not.
         if getattr(getattr(self.shell, "kernel", None), "_allow_stdin", False):
-            self._over = threading.Event()
-            self._ticker = threading.Thread(target=self._tick, args=(self._over,), daemon=True)
+            self._over.clear()
+            self._ticker = threading.Thread(target=self._tick, daemon=True)
             self._ticker.start()
 
     def end(self, _: object = None) -> None:
@@ -31,9 +31,9 @@ class Progress:
         if self._ticker:
             self._ticker.join(10)
 
-    def _tick(self, over: threading.Event) -> None:
+    def _tick(self) -> None:
         start, line = time.monotonic(), None
-        while not over.wait(1 if line else QUIET_SECONDS):
+        while not self._over.wait(1 if line else QUIET_SECONDS):
             text = {"text/plain": f"Running for {time.monotonic() - start:.0f} s ..."}
             if line:
                 line.update(text, raw=True)

@@ -15,6 +15,7 @@ import io
 import json
 import os
 import pickle
+import pkgutil
 import select
 import shutil
 import signal
@@ -31,6 +32,7 @@ from ..results.outcomes import Outcome, summary
 from .lifetime import die_with_parent
 
 POLL_SECONDS = 0.01
+APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 PRELOAD = (
     "torch._dynamo",
     "torch._dynamo.backends.debugging",
@@ -51,13 +53,13 @@ def _run_job(folder: Path) -> NoReturn:
         die_with_parent()
         write_atomically(folder / "pid", str(os.getpid()))
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        log = os.open(folder / "log", APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)
         stacks = (folder / "stacks").open("w")
         faulthandler.enable(stacks)
         faulthandler.register(signal.SIGUSR1, stacks)
-        events = os.open(folder / "timeline", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        events = os.open(folder / "timeline", APPEND)
 
         def append(event: timeline.Event) -> None:
             os.write(events, f"{json.dumps(event)}\n".encode())
@@ -84,8 +86,7 @@ def _call(folder: Path) -> dict[str, Any]:
         if show_prints:  # a buffer would hold them back, and a hang or a crash would lose them
             raw = io.FileIO(1, "w", closefd=False)
             sys.stdout = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
-        module, _, function = entry.partition(":")
-        return getattr(importlib.import_module(f"fxlab.{module}"), function)(**arguments)
+        return pkgutil.resolve_name(f"fxlab.{entry}")(**arguments)
     except Outcome as early:
         causes = {"MainThread": traceback.format_exc()} if early.__cause__ else {}
         return {"outcome": early.outcome, "detail": str(early), "tracebacks": causes}

@@ -26,8 +26,9 @@ def find_python(torch: str | None, python: str | os.PathLike[str] | None) -> str
         if found is None:
             raise FxlabError(f"python: {os.fspath(python)!r} is not an executable file")
         return os.path.abspath(found)  # not resolved: a virtual environment is known by its link
-    version = full_version(torch)
-    return sys.executable if version == _installed_torch() else str(_environment(version))
+    if torch is None or (version := full_version(torch)) == _installed_torch():
+        return sys.executable
+    return str(_environment(version))
 
 
 def full_version(torch: object) -> str:
@@ -67,33 +68,31 @@ def _environment(version: str) -> Path:
 def _build(version: str, folder: Path, python: Path) -> None:
     say(f"building an environment for torch {version} in {folder}")
     say("this happens once, and takes several gigabytes of download and disk")
-    packages = f"torch=={version}", "numpy"
+    shutil.rmtree(folder, ignore_errors=True)
     try:
-        shutil.rmtree(folder, ignore_errors=True)
-        _uv(version, "venv", "--python", sys.executable, str(folder))
-        _uv(version, "pip", "install", "--compile-bytecode", f"--python={python}", *packages)
+        _uv(version, "venv", "--python", sys.executable, folder)
+        _uv(version, "pip", "install", "--compile-bytecode", "--python", python, f"torch=={version}", "numpy")
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
 
 
-def _uv(version: str, *arguments: str) -> None:
+def _uv(version: str, *arguments: str | Path) -> None:
     uv = shutil.which("uv", path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]))
     if uv is None:
         raise FxlabError(
             "another torch version needs uv (pip install uv); or name an interpreter with --python"
         )
     try:
-        done = subprocess.run([uv, *arguments], capture_output=True, text=True, timeout=BUILD_SECONDS)
+        subprocess.run([uv, *arguments], capture_output=True, text=True, timeout=BUILD_SECONDS, check=True)
     except subprocess.TimeoutExpired as error:
         raise FxlabError(f"installing torch {version} took more than an hour") from error
-    if done.returncode == 0:
-        return
-    said = " ".join(done.stderr.split())
-    if re.search(r"(?i)failed to (fetch|download)|network|connect|dns error", said):
-        cause = "the package index cannot be reached; check the network"
-    elif "no version of torch" in said:
-        cause = "there is no such release"
-    else:
-        cause = "uv failed"
-    raise FxlabError(f"cannot install torch {version}: {cause}.\n{done.stderr.strip()}")
+    except subprocess.CalledProcessError as error:
+        said = " ".join(error.stderr.split())
+        if re.search(r"(?i)failed to (fetch|download)|network|connect|dns error", said):
+            cause = "the package index cannot be reached; check the network"
+        elif "no version of torch" in said:
+            cause = "there is no such release"
+        else:
+            cause = "uv failed"
+        raise FxlabError(f"cannot install torch {version}: {cause}.\n{error.stderr.strip()}") from None

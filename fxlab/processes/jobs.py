@@ -59,7 +59,7 @@ class ForkServer:
                     "-P",
                     "-m",
                     "fxlab.processes.fork_server",
-                    str(self.scratch),
+                    self.scratch,
                     "preload" if preload else "bare",
                 ],
                 stdin=subprocess.PIPE,
@@ -74,8 +74,8 @@ class ForkServer:
                 wait_until(lambda: ready.exists() or not self.alive, START_SECONDS)
                 if not ready.exists():
                     log.seek(0)
-                    said = log.read().decode(errors="replace").strip().splitlines()
-                    cause = said[-1] if said else "it gave no answer"
+                    said = log.read().decode(errors="replace").strip()
+                    cause = said.rpartition("\n")[2] or "it gave no answer"
                     raise FxlabError(
                         f"{python} cannot run experiments, which need Python 3.11+ and torch: {cause}"
                     )
@@ -102,13 +102,10 @@ class ForkServer:
             self._process.stdin.write(os.fsencode(f"{verb} {folder}\n"))
 
     def close(self) -> None:
-        assert self._process.stdin
-        self._process.stdin.close()
-        try:
-            self._process.wait(10)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait(10)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.communicate(timeout=10)  # which closes its input
+        self._process.kill()
+        self._process.wait(10)
         shutil.rmtree(self.scratch, ignore_errors=True)
 
 
@@ -140,9 +137,7 @@ class Job:
         return (self.folder / "status").exists() or not self._server.alive
 
     def succeeded(self) -> bool:
-        return self.read("status") == "0" and "outcome" not in json.loads(
-            self.read("answer") or '{"outcome": 0}'
-        )
+        return "outcome" not in self._ending()
 
     def _read_new(self, name: str) -> bytes:
         """Polled while a benchmark is being timed, so it reads only what the job has added to the file."""
@@ -178,8 +173,7 @@ class Job:
         self.wait()
         events = [json.loads(line) for line in self.read("timeline").split("\n")[:-1]]  # a kill may cut one
         tracebacks = {event["thread"]: event.pop("traceback") for event in events if "traceback" in event}
-        status, text = self.read("status"), self.read("answer")
-        answer = json.loads(text) if status == "0" and text else self._abnormal_end(status)
+        answer = self._ending()
         if self._show_prints:
             answer["printed"] = self.printed()
         if events:
@@ -189,21 +183,24 @@ class Job:
         shutil.rmtree(self.folder, ignore_errors=True)
         return scrub(answer)
 
-    def _abnormal_end(self, status: str) -> dict[str, Any]:
+    def _ending(self) -> dict[str, Any]:
+        """What the function returned, or else what became of its process."""
+        status = self.read("status")
+        if status == "0" and (text := self.read("answer")):
+            return json.loads(text)
         stacks = self.read("stacks") or self.printed()
-        if status.isdigit() and status != "0" and "(most recent call first)" in stacks:
-            detail = "it gave up waiting, and printed every thread's stack"
-            return {"outcome": "hang", "detail": detail, "tracebacks": {"every thread": stacks}}
+        found: dict[str, Any] = {"outcome": "killed", "detail": "", "tracebacks": {"every thread": stacks}}
         if status == "stopped":
-            outcome, detail = "hang", f"still running after {self._timeout:g} s"
+            found.update(outcome="hang", detail=f"still running after {self._timeout:g} s")
         elif not status:
-            outcome, detail = "killed", "the parent of the experiment's process died"
-        elif int(status) < 0:
-            outcome, detail = "killed", f"the process died on {signal_name(-int(status))}"
+            found.update(detail="the parent of the experiment's process died")
+        elif (code := int(status)) < 0:
+            found.update(detail=f"the process died on {signal_name(-code)}")
+        elif code and "(most recent call first)" in stacks:
+            found.update(outcome="hang", detail="it gave up waiting, and printed every thread's stack")
         else:
-            outcome, detail = "killed", f"the process exited early, with status {status}"
-        exited = {"exit_status": int(status)} if status.isdigit() else {}
-        return {"outcome": outcome, "detail": detail, "tracebacks": {"every thread": stacks}, **exited}
+            found.update(detail=f"the process exited early, with status {code}", exit_status=code)
+        return found
 
     def read(self, name: str) -> str:
         path = self.folder / name

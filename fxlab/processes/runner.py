@@ -5,11 +5,10 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import sys
 import threading
 import time
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from ..errors import FxlabError
@@ -25,6 +24,7 @@ class Runner:
         self.python = python
         self._parent: ForkServer | None = None
         self._busy = threading.RLock()
+        atexit.register(self.close)
 
     @cached_property
     def environment(self) -> dict[str, Any]:
@@ -72,13 +72,17 @@ class Runner:
         return self.result(answer, time.perf_counter() - start)
 
     def result(self, answer: dict[str, Any], seconds: float) -> Result:
-        defaults = {
-            "torch": self.environment["torch"],
-            "outcome": "ok",
-            "detail": "",
-            "seconds": round(seconds, 3),
-        }
-        return Result({**defaults, "tracebacks": {}, "timeline": [], **answer})
+        return Result(
+            {
+                "torch": self.environment["torch"],
+                "outcome": "ok",
+                "detail": "",
+                "seconds": round(seconds, 3),
+                "tracebacks": {},
+                "timeline": [],
+                **answer,
+            }
+        )
 
     def close(self) -> None:
         parent, self._parent = self._parent, None
@@ -86,16 +90,9 @@ class Runner:
             parent.close()
 
 
-_runners: dict[str, Runner] = {}
+_runner_of = cache(Runner)
 
 
 def runner_for(torch: str | None = None, python: str | os.PathLike[str] | None = None) -> Runner:
     """The runner for a torch version or an interpreter; by default, for this interpreter."""
-    executable = find_python(torch, python) if torch is not None or python is not None else sys.executable
-    return _runners.setdefault(executable, Runner(executable))
-
-
-@atexit.register
-def _close_all() -> None:
-    for runner in _runners.values():
-        runner.close()
+    return _runner_of(find_python(torch, python))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import html
 import io
@@ -49,22 +50,22 @@ class Result(dict[str, Any]):
         return f"Result({', '.join(f'{key}={value!r}' for key, value in self.scalars().items())})"
 
     def _repr_html_(self) -> str:
+        text = {key: html.escape(str(value)) for key, value in self.scalars().items()}
         subject = " under ".join(
-            str(self[key]) for key in ("hazard", "script", "workload", "study", "remedy") if key in self
+            text[key] for key in ("hazard", "script", "workload", "study", "remedy") if key in text
         )
-        parts = [
-            f"<p><b>{html.escape(str(self.get('outcome', self.get('verdict'))))}</b> &middot; "
-            f"{html.escape(subject)} &middot; torch {html.escape(str(self.get('torch')))}<br>"
-            f"{html.escape(str(self.get('detail', '')))}</p>"
-        ]
+        markup = (
+            f"<p><b>{text.get('outcome', text.get('verdict'))}</b> &middot; {subject} &middot; "
+            f"torch {text.get('torch')}<br>{text.get('detail', '')}</p>"
+        )
         if "script" in self and self.get("printed"):
-            parts.append(f"<p>It printed:</p><pre>{html.escape(self['printed'])}</pre>")
-        for thread, text in self.get("tracebacks", {}).items():
-            parts.append(
+            markup += f"<p>It printed:</p><pre>{text['printed']}</pre>"
+        for thread, traceback in self.get("tracebacks", {}).items():
+            markup += (
                 f"<details><summary>Traceback of {html.escape(thread)}</summary>"
-                f"<pre>{html.escape(text)}</pre></details>"
+                f"<pre>{html.escape(traceback)}</pre></details>"
             )
-        return without_math("".join(parts))
+        return without_math(markup)
 
 
 class Results(list[Result]):
@@ -78,7 +79,7 @@ class Results(list[Result]):
         header: dict[str, Any] | None = None,
         recorded: bool = False,
     ) -> None:
-        super().__init__(Result(result) for result in results)
+        super().__init__(map(Result, results))
         self.environment = environment or {}
         self.header = dict(header or {})  # kind, command, created, and keys that we do not know
         self.recorded = recorded
@@ -107,13 +108,11 @@ class Results(list[Result]):
         # Workloads that were stored without this setting ran with dynamic=False.
         modes = {result.get("dynamic", "false") for result in self if "workload" in result}
         if modes:
-            text += f"; {DYNAMIC_MODES.get(min(modes))}" + (
-                ", unless a name says otherwise" if len(modes) > 1 else ""
-            )
-        if modes and not on_gpu and all(result.get("cpp_wrapper") for result in self):
-            text += "; Inductor's C++ wrapper"
-        if modes and (limit := min(result.get("recompile_limit", 8) for result in self)) != 8:
-            text += f"; a recompile limit of {limit}"
+            text += f"; {DYNAMIC_MODES.get(min(modes))}" + ", unless a name says otherwise" * (len(modes) > 1)
+            if not on_gpu and all(result.get("cpp_wrapper") for result in self):
+                text += "; Inductor's C++ wrapper"
+            if (limit := min(result.get("recompile_limit", 8) for result in self)) != 8:
+                text += f"; a recompile limit of {limit}"
         if any(result.get("shares_a_gpu") for result in self):
             text += "; the drafters share a GPU, so these ratios are not the incident's"
         if self.header.get("guard") != guard_hash() and any(r.get("remedy") == "guard" for r in self):
@@ -176,27 +175,26 @@ def load(path: str | os.PathLike[str]) -> Results:
     Example:
         fxlab.load("reports/results/race.json").where(outcome="crash")
     """
-    try:
+    with contextlib.suppress(
+        MemoryError
+    ):  # leaving this block frees what was read, so there is room to raise
         return _load(path)
-    except MemoryError:
-        pass  # leaving this block frees what was read, so that there is room to raise
     raise FxlabError(f"there is not enough memory to read {path}")
 
 
 def _load(path: str | os.PathLike[str]) -> Results:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(LARGEST_FILE + 1)
-        document = json.loads(data) if len(data) <= LARGEST_FILE else None
-    except OSError as error:
-        raise FxlabError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise FxlabError(f"{path} is damaged, or is not JSON: {error}") from error
+    with file_errors(f"cannot read {path}"), open(path, "rb") as file:
+        data = file.read(LARGEST_FILE + 1)
     if len(data) > LARGEST_FILE:
         raise FxlabError(f"{path} is over {LARGEST_FILE >> 20} MB, which is too large for a results file")
-    if not isinstance(document, dict) or type(document.get("format")) is not int or document["format"] < 1:
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise FxlabError(f"{path} is damaged, or is not JSON: {error}") from error
+    version = document.pop("format", None) if isinstance(document, dict) else None
+    if type(version) is not int or version < 1:
         raise FxlabError(f'{path} is not an fxlab results file: it has no "format" number')
-    if (version := document.pop("format")) > FORMAT:
+    if version > FORMAT:
         raise FxlabError(
             f"{path} is in format {version}, newer than this fxlab reads ({FORMAT}); upgrade fxlab"
         )

@@ -1,6 +1,7 @@
 """Put text before a reader: on standard error, or in a notebook."""
 
 import html
+import re
 import sys
 
 
@@ -15,5 +16,4 @@ def without_math(markup: str) -> str:
 
 def with_code(text: str) -> str:
     """As HTML, with what stands between backticks shown as code."""
-    parts = html.escape(text).split("`")
-    return "".join(f"<code>{part}</code>" if index % 2 else part for index, part in enumerate(parts))
+    return re.sub("`([^`]*)`?", r"<code>\1</code>", html.escape(text))
