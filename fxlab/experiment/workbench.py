@@ -79,22 +79,13 @@ class Workbench:
         options.setdefault("device", self.device)
         return self._whole(races.matrix(hazards, remedies, python=self.python, **options))
 
-    def bench(self, arms: Iterable[Any], repeat: int = 1, timeout: float = 900, **settings: Any) -> Results:
-        """Measure Ktok/s for each of `arms`, `repeat` times, such as bench(["guard", "eager"], slices=2).
+    def bench(self, remedies: Any = None, repeat: int = 1, **options: Any) -> Results:
+        """Measure Ktok/s under each of `remedies`, `repeat` times, with fxlab.bench's `options`.
 
-        An arm is a remedy, or a dict with `remedy`, a label `arm`, and values that override `settings`.
+        Example: bench(["guard", "eager"], slices=2)
         """
-        spelt_out = [settings | (arm if isinstance(arm, dict) else {"remedy": arm}) for arm in arms]
-        return self._whole(
-            throughput.bench(
-                spelt_out,
-                device=self.device,
-                profile=self.profile,
-                python=self.python,
-                repeat=repeat,
-                timeout=timeout,
-            )
-        )
+        options = {"device": self.device, "profile": self.profile, **options}
+        return self._whole(throughput.bench(remedies, python=self.python, repeat=repeat, **options))
 
     def study(self, name: str, timeout: float = STUDY_SECONDS, **arguments: Any) -> Result:
         """Run the one-off experiment `name` with its `arguments`, such as study("census", activity="trace").

@@ -41,5 +41,5 @@ def _lost_4x(found: Results) -> bool | None:
     outcomes = {result.get("arm"): result.outcome for result in found}
     if any(outcomes.get(control) != "ok" for control in ("guard, limit 8", "force-compile, limit 32")):
         return None
-    loss = speed_ratio(found, "force-compile, limit 32", "force-compile, limit 8")
-    return loss.median > 4 if loss.pairs else None
+    loss = speed_ratio(found, "guard, limit 8", "force-compile, limit 8")
+    return loss.low > 4 if loss.pairs else None

@@ -83,7 +83,7 @@ def _receive(pipe: Any, path: Path, lane: Any) -> Executed:
     try:
         answer = pipe.recv()
     except EOFError:
-        lane.join()
+        lane.join(STOP_SECONDS)
         error = f"the process that ran it was stopped, with status {lane.exitcode}"
         return Executed(path.stem, nbformat.v4.new_notebook(), error)
     if isinstance(answer, BaseException):

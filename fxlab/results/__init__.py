@@ -175,9 +175,8 @@ def load(path: str | os.PathLike[str]) -> Results:
     Example:
         fxlab.load("reports/results/race.json").where(outcome="crash")
     """
-    with contextlib.suppress(
-        MemoryError
-    ):  # leaving this block frees what was read, so there is room to raise
+    # Leaving this block frees what was read, so that there is room to raise.
+    with contextlib.suppress(MemoryError):
         return _load(path)
     raise FxlabError(f"there is not enough memory to read {path}")
 

@@ -103,7 +103,8 @@ def test_ktok_s_counts_draft_tokens_in_steady_state():
 
 
 @pytest.mark.parametrize(
-    "bad", [{"workers": 0}, {"lengths": (4,)}, {"cache": "hot"}, {"forced": True}, {"wrokers": 1}]
+    "bad",
+    [{"workers": 0}, {"lengths": (4,)}, {"cache": "hot"}, {"forced": True}, {"kv_heads": 3}, {"wrokers": 1}],
 )
 def test_bad_settings_are_named(bad):
     with pytest.raises(fxlab.FxlabError, match=next(iter(bad))):
@@ -126,3 +127,12 @@ def test_guarded_threads_and_processes_train_as_one_thread_does():
     assert all(run.ktok_s > 0 and run.busy_cores > 0 and run.peak_memory_mb > 100 for run in runs)
     *others, serial = ([loss for own in run.losses for loss in own[:4]] for run in runs)
     assert len(serial) == 12 and others == [pytest.approx(serial, abs=1e-4)] * 2
+
+
+def test_a_notebooks_bench_takes_the_options_that_fxlab_bench_does():
+    small = {"workload": "attention", "lengths": (256,), "anchors": 8, "workers": 1, "slices": 0}
+    runs = Workbench("quick", "cpu").bench("eager", release_gil=True, progress=False, **small)
+    assert [(run.arm, run.release_gil, run.outcome) for run in runs] == [
+        ("eager", False, "ok"),
+        ("guard, release_gil", True, "ok"),
+    ]

@@ -197,7 +197,7 @@ def plain(outcome, detail=""):
 
 def hunt(slow_speed, control="ok"):
     limited = arm("force-compile, limit 8", slow_speed, outcome="uncompiled")
-    return [limited, arm("force-compile, limit 32", 5), arm("guard, limit 8", 5, outcome=control)]
+    return [limited, arm("force-compile, limit 32", 2), arm("guard, limit 8", 5, outcome=control)]
 
 
 @pytest.mark.fast

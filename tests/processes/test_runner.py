@@ -196,7 +196,7 @@ def test_a_missing_script_or_study_is_an_error(tmp_path):
     with pytest.raises(fxlab.FxlabError, match="no such file"):
         run_script(tmp_path / "absent.py")
     for name in ("sooak", "timing", "sweep:nothing"):
-        with pytest.raises(fxlab.FxlabError, match=r"unknown study.*attention_check:draw_mask.*sweep"):
+        with pytest.raises(fxlab.FxlabError, match=r"unknown study.*attention_check.*sweep"):
             Workbench("quick", "cpu").study(name)
 
 

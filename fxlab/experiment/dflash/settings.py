@@ -12,7 +12,16 @@ DEVICES = ("auto", "cpu", "cuda")
 PROFILES = ("quick", "full")
 DYNAMIC = {"auto": None, "false": False, "true": True}  # and what torch.compile takes for each
 CACHES = ("kernels", "cold", "warm")
-COUNTED = ("workers", "anchors", "block", "layers", "intra_op_threads", "recompile_limit", "variants")
+COUNTED = (
+    "workers",
+    "anchors",
+    "block",
+    "kv_heads",
+    "layers",
+    "intra_op_threads",
+    "recompile_limit",
+    "variants",
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,8 @@ class Settings:
         for name in ("steps", "slices", "slice_seconds"):
             if not isinstance(value := getattr(self, name), (int, float)) or not value >= 0:
                 raise FxlabError(f"{name} must be a number of at least 0, not {value!r}")
+        if self.heads % self.kv_heads:
+            raise FxlabError(f"kv_heads must divide heads, and {self.kv_heads} does not divide {self.heads}")
         if not self.lengths or min(self.lengths) < self.anchors + self.block:
             raise FxlabError(f"each of lengths must be at least anchors + block, not {self.lengths!r}")
         if self.forced and (
