@@ -7,6 +7,7 @@ there, and `_guard` leads to the guard's files (see hooks.py).
 
 import ast
 import pickle
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -98,7 +99,7 @@ def transform_children(node: ast.AST, change: Callable[[Any], Any]) -> ast.AST:
 def fill(template: str, original: Any) -> Any:
     """Return the `template`'s syntax, on the line of the `original`, which takes the place of each `...`."""
     is_expression = isinstance(original, ast.expr)
-    tree: Any = ast.parse(template.replace("_guard.", f"{GLOBAL}."), mode="eval" if is_expression else "exec")
+    tree: Any = ast.parse(re.sub(r"\b_guard\b", GLOBAL, template), mode="eval" if is_expression else "exec")
     for node in ast.walk(tree):
         ast.copy_location(node, original[0] if isinstance(original, list) else original)
 

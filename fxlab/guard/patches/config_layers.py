@@ -170,6 +170,10 @@ class Patch(ContextDecorator):
         self.config = config
         self.changes = changes
         self.is_shared = is_shared
+        self.entered_keys: set[str] = set()  # the caller may change its dict inside the block
+
+    def __deepcopy__(self, memo: object) -> "Patch":
+        return self  # a config module cannot be copied, and a patch can be entered any number of times
 
     def __enter__(self) -> None:
         if "layers" not in vars(_ConfigEntry):  # made under the guard, and entered after uninstall()
@@ -177,11 +181,12 @@ class Patch(ContextDecorator):
             return self._plain.__enter__()
         for key in self.changes:
             getattr(self.config, key)  # an unknown key fails before anything has changed
+        self.entered_keys.update(self.changes)
         for key, value in self.changes.items():
             _push(_entry(self.config, key), value, self, self.is_shared)
 
     def __exit__(self, *exc_info: object) -> None:
         if plain := self.__dict__.pop("_plain", None):
             return plain.__exit__(*exc_info)
-        for key in self.changes:
+        for key in self.entered_keys.copy():
             _pop(_entry(self.config, key), self)

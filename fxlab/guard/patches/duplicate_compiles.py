@@ -6,7 +6,8 @@ Fails: two threads miss together and both compile. The duplicates use up the rec
     shapes then silently run in eager mode.
 Change: after the wait, run the other thread's graph if dynamo's guards for it pass on this call. Once a
     thread has missed a graph of its own, which is sure proof of the second race, the cache keeps its order.
-Assumes: a graph whose guards pass, from the same backend, is one that the cache would have served.
+Assumes: a graph whose guards pass, from the same backend, is one that the cache would have served. That
+    is not so once a process has used guard collectives, and the patch then does nothing.
 """
 
 import dataclasses
@@ -14,7 +15,7 @@ import threading
 import weakref
 from typing import Any
 
-from torch._dynamo import convert_frame
+from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.eval_frame import innermost_backend
 from torch._dynamo.types import GuardedCode, wrap_guarded_code
 
@@ -30,6 +31,8 @@ CHANGES = {
     "_compile(": "_guard.duplicate_compiles.announce(..., self, frame)",
 }
 SPENT = "<used once>"
+# With guard collectives, one rank's miss makes every rank compile, so a rank must not reuse a graph instead.
+has_guard_collectives = False
 
 # By guard manager: the thread that compiled the graph, and the region of the cache that it is for.
 # The reference to the thread is weak, because a Thread object may hold a finished trial's data.
@@ -41,6 +44,8 @@ def apply(edits: Edits) -> None:
     edits.needs(compiles.apply)
     edits.described.append("adds an entry that never matches to dynamo's cache, each time it reuses a graph")
     edits.rewrite(convert_frame, "ConvertFrameAssert.__call__", CHANGES)
+    noting = "_guard.duplicate_compiles.has_guard_collectives = True\n..."
+    edits.rewrite(eval_frame, "guard_collectives_hook", noting)
 
 
 def announce(result: Any, converter: Any, frame: Any) -> Any:
@@ -56,7 +61,7 @@ def reuse(converter: Any, frame: Any) -> Any:
     me, code = weakref.ref(threading.current_thread()), frame.f_code
     cached = [(code, entry.backend, entry) for entry in cache_entries(frame)]
     waited = compiles.WholeCompile.mine()
-    if not (waited and waited.is_beside_threads):
+    if has_guard_collectives or not (waited and waited.is_beside_threads):
         return None
     for original, backend, graph in waited.finished_graphs + cached:
         thread, its_region = _origins.get(graph.guard_manager, (me, None))

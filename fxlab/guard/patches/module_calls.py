@@ -20,10 +20,11 @@ from ..services.trace_threads import open_routes
 
 def apply(edits: Edits) -> None:
     edits.needs(hand_overs.apply)
-    routed = {"_PatchedFnSetAttr(": "_guard.trace_threads.Route(self, cls, name, new_fn)"}
-    edits.rewrite(_symbolic_trace, "_Patcher.patch_method", routed)
+    routed = "_guard.trace_threads.Route(self, cls, name, new_fn) if isinstance(cls, type) else ..."
+    edits.rewrite(_symbolic_trace, "_Patcher.patch_method", {"_PatchedFnSetAttr(": routed})
     checked = {"return self.graph": "_guard.trace_threads.refuse_baked_weights(self)\n..."}
-    edits.rewrite(_symbolic_trace, "Tracer.trace", checked)
+    afresh = "vars(self).pop('_guard_constants', None)\n..."  # this tracer's last trace may have failed
+    edits.rewrite(_symbolic_trace, "Tracer.trace", checked, afresh)
 
 
 def _end_other_threads_traces() -> None:

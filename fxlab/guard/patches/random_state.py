@@ -10,6 +10,7 @@ Assumes: beside other threads, a compile draws from Python's generator only in t
 
 import functools
 import random
+import sys
 import threading
 from collections.abc import Callable
 from types import ModuleType
@@ -53,6 +54,8 @@ def apply(edits: Edits) -> None:
         _intercept_cpp_restore(edits)
     for module, function in DRAWERS.items():
         edits.rewrite(module, function, inside("random_state.Redirecting()", "_redirecting"))
+    # Such a step may start another compile, in which dynamo must see the real functions again.
+    edits.listen(compiles.around_compile, functools.partial(Redirecting, is_on=False))
     # Dynamo itself calls one of `random`'s functions for an example value, and reads its state.
     edits.rewrite(
         user_defined, "call_random_fn", {"fn(": "_guard.random_state.on_the_copy(fn)(*args, **kwargs)"}
@@ -128,21 +131,40 @@ class Redirecting(Scope):
 
     under_way = new_list()
 
-    def __init__(self) -> None:
-        self.copy = _python_copy()
+    def __init__(self, is_on: bool = True) -> None:
+        self.copy = _python_copy() if is_on else None
+        self.changes_anything = bool(self.copy or Redirecting.mine())
+        self.borrowers: dict[int, dict[str, Any]] = {}  # by id, the globals of code that got a stand-in
 
     def begin(self) -> None:
-        if self.copy:
+        if self.changes_anything:
             super().begin()
-            random.__class__ = _RandomModule
-            vars(PYTHONS).update({name: functools.partial(_call, name) for name in SOURCES})
+            _switch()
 
     def end(self) -> None:
         super().end()
-        if self.copy and not self.under_way:
-            random.__class__ = ModuleType
-            for name in SOURCES:
-                vars(PYTHONS).pop(name, None)
+        if self.changes_anything:
+            _switch()
+        # `from random import random` has kept a stand-in, which dynamo would not know for that function.
+        for namespace in self.borrowers.values():
+            for name, value in namespace.copy().items():
+                if type(value) is _StandIn:
+                    namespace[name] = vars(random)[value.args[0]]
+
+
+def _switch() -> None:
+    """Have the stand-ins in place exactly while the innermost scope has a copy."""
+    if (step := Redirecting.mine()) and step.copy:
+        random.__class__ = _RandomModule
+        vars(PYTHONS).update({name: _StandIn(_call, name) for name in SOURCES})
+        return
+    random.__class__ = ModuleType
+    for name in SOURCES:
+        vars(PYTHONS).pop(name, None)
+
+
+class _StandIn(functools.partial):
+    """One of the `random` module's functions, which uses the copy if it is called during such a step."""
 
 
 class _RandomModule(ModuleType):
@@ -150,14 +172,16 @@ class _RandomModule(ModuleType):
 
     def __getattribute__(self, name: str) -> Any:
         found = super().__getattribute__(name)
-        if name in FUNCTIONS and getattr(found, "__self__", None) is PYTHONS and Redirecting.mine():
-            return functools.partial(_call, name)  # not the copy's own method, which an import might keep
+        if name in FUNCTIONS and getattr(found, "__self__", None) is PYTHONS and (step := Redirecting.mine()):
+            namespace = sys._getframe(1).f_globals
+            step.borrowers[id(namespace)] = namespace
+            return _StandIn(_call, name)
         return found
 
 
 def _call(name: str, /, *args: Any, **kwargs: Any) -> Any:
     step = Redirecting.mine()
-    return getattr(random.Random, name)(step.copy if step else PYTHONS, *args, **kwargs)
+    return getattr(random.Random, name)((step and step.copy) or PYTHONS, *args, **kwargs)
 
 
 class _Mine(threading.local):

@@ -22,8 +22,9 @@ def apply(edits: Edits) -> None:
 
 
 def starting(thread: threading.Thread) -> None:
-    for listener in on_start.copy():
-        listener(thread)
+    if vars(thread).get("_ident") is None:  # Python refuses to start one twice
+        for listener in on_start.copy():
+            listener(thread)
 
 
 def has_others() -> bool:

@@ -62,7 +62,8 @@ class Route:
         if self.tracer is None:
             return self.plain.__get__(module, cls)
         # A module of the traced model needs no proxy to be traced: `self.weight * 2` is enough.
-        if module in (None, *(self.tracer.submodule_paths or ())):
+        # This compares ids, because a module may have an __eq__ of its own, as torchmetrics' have.
+        if id(module) in map(id, (None, *(self.tracer.submodule_paths or ()))):
             if self.trace in hand_overs.mine.context:
                 return self.traced.__get__(module, cls)
             if self.name == "__getattr__" and module is not None:

@@ -58,8 +58,7 @@ class Turn(Scope):
         if not self.is_running:
             return False
         self.still_since = since = self.still_since or time.monotonic()
-        is_building = any(build.thread == self.thread for build in Build.under_way.copy())
-        return time.monotonic() - since > (BUILD_SECONDS if is_building else STALL_SECONDS)
+        return time.monotonic() - since > (BUILD_SECONDS if Build.under_way else STALL_SECONDS)
 
     def _ahead(self, is_nested: bool) -> list["Turn"]:
         """The other threads' turns that are running, and those that came earlier and could run."""
@@ -79,12 +78,13 @@ class Turn(Scope):
 
 
 class Build(Scope):
-    """Inductor is building kernels."""
+    """Inductor is building kernels. A first backward pass does so without a turn, and holds dynamo's lock."""
 
     under_way = new_list()
 
     def end(self) -> None:
-        show_progress()
+        for turn in Turn.under_way.copy():
+            turn.still_since = None
         super().end()
 
 

@@ -1,3 +1,4 @@
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -26,3 +27,15 @@ def case_config_reaches_workers_exactly_as_without_the_guard():
     decorated = torch._dynamo.config.patch(recompile_limit=5)(lambda: torch._dynamo.config.recompile_limit)
     guard.uninstall()
     assert (decorated(), torch._dynamo.config.recompile_limit) == (5, 8)
+
+
+def case_a_patch_can_be_copied_and_ends_though_its_dict_has_changed():
+    guard.install()
+    if guard.status()["config_layers"].state == "not needed":
+        return  # this torch's own patches cannot be copied
+    config, changes = torch._dynamo.config, {"recompile_limit": 3}
+    with copy.deepcopy(config.patch(recompile_limit=5)):
+        assert config.recompile_limit == 5
+    with config.patch(changes):
+        changes["verbose"] = changes.pop("recompile_limit")
+    assert config.recompile_limit == 8

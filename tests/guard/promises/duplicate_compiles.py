@@ -7,7 +7,7 @@ import torch._inductor.compile_fx
 
 from fxlab import guard
 
-from .helpers import WAIT, compiled, parked
+from .helpers import WAIT, compiled, in_thread, parked
 
 
 def case_a_reused_graph_is_one_whose_guards_pass():
@@ -53,3 +53,22 @@ def case_a_graph_that_moves_during_a_look_is_not_compiled_again():
     guard.install()
     assert graphs_after_a_look_that_another_call_overtakes() == 2
     assert guard.services.compiles.order_is_fixed.is_set() or not misses_it
+
+
+def case_a_rank_compiles_again_when_guard_collectives_say_that_another_has_missed():
+    """With a stand-in for the other rank, whose guards always fail."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def gather(results, mine, group=None):
+        results[:] = [mine, False]
+
+    guard.install()
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    torch._dynamo.distributed._GUARD_PG = torch.distributed.group.WORLD
+    torch.distributed.all_gather_object = gather
+    torch.compiler.set_enable_guard_collectives(True)
+    graphs = []
+    fast = compiled(lambda x: x + 1, lambda graph, _: graphs.append(graph) or graph)
+    for _ in range(2):
+        in_thread(fast, torch.ones(2))
+    assert len(graphs) == 2

@@ -1,6 +1,7 @@
 import copy
 import math
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
@@ -232,3 +233,32 @@ def case_exported_code_that_looks_at_its_own_class_finds_nothing_of_ours():
     plain = exported()
     guard.install()
     assert in_thread(exported) == plain
+
+
+def case_users_of_the_model_wait_for_an_export_that_is_behind_a_first_backward_pass():
+    """Inductor builds that pass without a turn, while it holds dynamo's lock."""
+
+    def build():
+        with turns.dynamos_lock:
+            turns.Build().run(hold)
+
+    def hold():
+        building.set()
+        assert asked.wait(WAIT)
+        until_the_main_thread_waits()
+        time.sleep(2 * turns.STALL_SECONDS)  # longer than a trace may stand still
+
+    guard.install()
+    layer, building, asked = nn.Linear(3, 3), threading.Event(), threading.Event()
+    expected = layer(X)
+    torch.export.export(layer, (X,), strict=True)
+    turns.STALL_SECONDS = 2
+    with ThreadPoolExecutor(2) as pool:
+        built = pool.submit(build)
+        assert building.wait(WAIT)
+        exported = pool.submit(torch.export.export, layer, (X,), strict=True)
+        assert gates.hold(lambda: guard.patches.export_isolation.exports, [], WAIT) == "done"
+        asked.set()
+        assert torch.equal(layer(X), expected)
+        built.result(WAIT), exported.result(WAIT)
+    assert guard.waits_given_up() == 0

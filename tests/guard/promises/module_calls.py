@@ -19,6 +19,7 @@ from torch import fx, nn
 from fxlab import guard
 
 from .helpers import WAIT, a_compile, compiled, in_thread, parked, raises
+from .shared_generator import stranger
 
 
 def case_traced_code_may_hand_work_to_threads():
@@ -250,3 +251,45 @@ def case_a_queue_can_be_copied_even_during_a_trace():
     twin = copy.copy(items)
     twin.queue = copy.copy(items.queue)
     assert attributes == [expected] and [twin.get(), twin.get(), items.get(), items.get()] == [0, 1, 0, 1]
+
+
+def case_a_module_that_equals_everything_is_not_taken_for_part_of_the_model():
+    class Metric(nn.Linear):
+        """Torchmetrics answers == with a new metric, which counts as true."""
+
+        __hash__ = nn.Linear.__hash__
+
+        def __eq__(self, other):
+            return self
+
+    def traced(x):
+        in_a_stranger(lambda: metric.weight)
+        return x + torch.ones(2)
+
+    guard.install()
+    metric, in_a_stranger = Metric(2, 2), stranger()
+    assert fx.symbolic_trace(traced)(torch.ones(2)).tolist() == [2, 2]
+
+
+def case_a_tracer_whose_last_trace_failed_starts_afresh():
+    class Model(nn.Linear):
+        def forward(self, x):
+            if disturbances:
+                in_a_stranger(disturbances.pop())
+                raise ValueError("cannot be traced")
+            return x + torch.ones(2)
+
+    guard.install()
+    model, tracer, in_a_stranger = Model(2, 2), fx.Tracer(), stranger()
+    disturbances = [lambda: model.weight]
+    with raises(ValueError, "cannot be traced"):
+        tracer.trace(model)
+    assert [node.op for node in tracer.trace(model).nodes].count("get_attr") == 1
+
+
+def case_a_tracers_patcher_may_patch_a_python_module():
+    guard.install()
+    with fx._symbolic_trace._Patcher() as patcher:
+        patcher.patch_method(nn.functional, "relu", lambda x: x)
+        assert nn.functional.relu(-torch.ones(1)).item() == -1
+    assert nn.functional.relu(-torch.ones(1)).item() == 0

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fxlab import guard
 
-from .helpers import WAIT, compiled, guards_warnings, in_thread, run_thread
+from .helpers import WAIT, compiled, guards_warnings, in_thread, raises, run_thread
 
 
 def random_operators():
@@ -253,3 +253,14 @@ def case_a_child_that_a_worker_forks_goes_on_with_that_workers_generator():
     guard.install(own_rng=True)
     torch.manual_seed(1)
     assert in_thread(fork) == 5
+
+
+def case_starting_a_thread_twice_does_not_replace_its_generator():
+    def work():
+        torch.manual_seed(5)
+        with raises(RuntimeError, "started once"):
+            threading.current_thread().start()
+        return torch.initial_seed()
+
+    guard.install(own_rng=True)
+    assert in_thread(work) == 5

@@ -1,7 +1,10 @@
 import random
+import sys
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from pathlib import Path
 
 import torch
 import torch._dynamo
@@ -268,3 +271,38 @@ def case_python_draws_in_a_branch_or_a_backward_are_undone_beside_threads():
     guard.install()
     with busy_company():
         assert observe() == expected, (observe(), expected)
+
+
+def case_a_name_that_a_compile_imports_from_random_is_the_real_function():
+    def imports_late(x):
+        import late_noise
+
+        return x + late_noise.AT_IMPORT
+
+    folder = Path(tempfile.mkdtemp())
+    (folder / "late_noise.py").write_text("from random import random, seed\nseed(1)\nAT_IMPORT = random()\n")
+    sys.path.append(str(folder))
+    guard.install()
+    before = random.getstate()
+    with busy_company():
+        assert compiled(imports_late)(torch.zeros(1)) == random.Random(1).random()
+    assert sys.modules["late_noise"].random is random.random and random.getstate() == before
+
+
+def case_a_compile_that_a_backend_starts_sees_the_real_random_module():
+    def backend(graph, inputs):
+        compiled(lambda x: x * random.random() + 1, lambda inner, _: graphs.append(inner.code) or inner)(x)
+        return graph
+
+    def observe():
+        torch._dynamo.reset()
+        random.seed(0)
+        graphs.clear()
+        compiled(lambda x: x + 1, backend)(x)
+        return list(graphs)
+
+    graphs, x = [], torch.ones(1)
+    expected = observe()
+    guard.install()
+    with busy_company():
+        assert observe() == expected != []
