@@ -14,22 +14,24 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ...guard.editing.import_hook import AfterImport
-from ..watch.plan import HOLD_VARIABLE, Plan
+from ..watch.plan import Plan
 from . import lost_pythons
 
 if TYPE_CHECKING:
-    from ..watch.watcher import Watcher
+    from ..watch.record import Record
 
 
-def watch(plan: Plan, command: list[str], is_child: bool) -> Watcher | None:
+def watch(plan: Plan, command: list[str], is_child: bool) -> Record | None:
+    """Begin the record of this process, which runs the `command`, if the `plan` asks for one."""
     if plan.record is None:
         return None
-    from ..watch.watcher import Watcher
+    from ..watch import watcher
 
-    return Watcher(plan, command, is_child, lost_pythons.commands)
+    return watcher.start(plan, command, is_child)
 
 
-def patch_torch(plan: Plan, watcher: Watcher | None) -> None:
+def patch_torch(plan: Plan, record: Record | None) -> None:
+    """Install the guard if the `plan` asks for it, and the watcher's detectors if there is a `record`."""
     if plan.guarded:
         from ... import guard
 
@@ -37,10 +39,11 @@ def patch_torch(plan: Plan, watcher: Watcher | None) -> None:
         if plan.unguarded_mark:
             with contextlib.suppress(OSError):
                 os.unlink(plan.unguarded_mark)
-    if watcher:
-        from ..watch.listeners import attach
+    if record:
+        from ..watch import listeners
 
-        attach(watcher, holding=HOLD_VARIABLE in os.environ)
+        listeners.listen()
+        record.save()
 
 
 def once_torch_is_imported(action: Callable[[], object]) -> None:
@@ -107,7 +110,7 @@ def join_as_child() -> None:
     """A child that never imports torch is left alone, and so is one that is itself an fxlab command."""
     lost_pythons.mark_as_reached()
     plan, command = Plan.inherited(), sys.orig_argv[1:]
-    if plan and not _is_fxlab_itself():
+    if not _is_fxlab_itself():
         once_torch_is_imported(lambda: patch_torch(plan, watch(plan, command, is_child=True)))
 
 

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from ...results.showing import say
-from ..watch.plan import Plan
+from ..watch.plan import Plan, own_file
 from .arming import once_torch_is_imported, patch_torch, watch
 from .commands import command_line
 from .lost_pythons import HOW_IT_IS_LOST, mark_as_reached
@@ -32,37 +32,31 @@ def launch(
     **options: Any,
 ) -> int:
     """`options` are the guard's. Returns the exit status."""
-    command = None if is_module else command_line([program, *arguments])
-    plan, outer = Plan(guarded, None, os.urandom(8).hex(), options), Plan.inherited()
-    is_child = record is None and outer is not None and outer.record is not None
-    if record is not None:
-        from ..watch.record import own_file
-
-        plan = plan._replace(record=str(own_file(record)))
-    elif outer and is_child:  # a job that starts itself with `fxlab exec` stays watched
-        plan = plan.within(outer)
-    if guarded:
-        plan = plan._replace(unguarded_mark=_say_at_exit_if_unguarded(outer and outer.unguarded_mark))
-    watcher = (
-        watch(plan, ["-m"] * is_module + [program, *arguments], is_child)
-        if not (command and is_child)
-        else None
-    )
+    words = [program, *arguments]
+    command, outer = None if is_module else command_line(words), Plan.inherited()
+    is_child = not record and bool(outer.record)
+    if is_child:  # a job that starts itself with `fxlab exec` stays watched
+        plan = outer._replace(guarded=guarded or outer.guarded, options=outer.options | options)
+    else:
+        plan = Plan(guarded, own_file(record) if record else None, os.urandom(8).hex(), options)
+    if guarded:  # only the outermost `exec` speaks
+        plan = plan._replace(unguarded_mark=outer.unguarded_mark or _say_at_exit_if_unguarded())
+    watched = None if command and is_child else watch(plan, ["-m"] * is_module + words, is_child)
     plan.pass_on()
     if command:
         status = run_command(command)
-        if watcher:
-            watcher.record.endings.status = status
+        if watched:
+            watched.status = status
         return status if status >= 0 else 128 - status
-    if guarded or watcher:
+    if guarded or watched:
         mark_as_reached()
 
     # Torch reads environment variables as it loads, so the script must be the one to import it.
-    once_torch_is_imported(lambda: patch_torch(plan, watcher))
+    once_torch_is_imported(lambda: patch_torch(plan, watched))
     previous_main = sys.modules["__main__"]  # noqa: F841 - its globals must outlive this call
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
-    sys.argv = [program, *arguments]
+    sys.argv = words
     try:
         if is_module or pkgutil.get_importer(program) is not None:  # a folder or a zip runs its __main__
             _search_first(os.getcwd() if is_module else os.path.abspath(program))
@@ -71,24 +65,24 @@ def launch(
             _search_first(os.path.dirname(os.path.realpath(program)))
             _run_file(os.path.abspath(program), main)
     except SystemExit as request:
-        if watcher:
-            watcher.record.endings.status = request.code
+        if watched:
+            watched.status = request.code
         raise
     except Exception as error:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals is globals():
             frames = frames.tb_next
-        if watcher:
+        if watched:
+            from ..watch import watcher
+
             watcher.failed(error, ends_thread=True)
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         return 1
     return 0
 
 
-def _say_at_exit_if_unguarded(outer_mark: str | None) -> str:
-    """Returns the file that a process deletes once it has the guard. Only the outermost `exec` speaks."""
-    if outer_mark:
-        return outer_mark
+def _say_at_exit_if_unguarded() -> str:
+    """Returns the file that a process deletes once it has the guard."""
     handle, mark = tempfile.mkstemp(prefix="fxlab-unguarded-")
     os.close(handle)
     me, childrens_time = os.getpid(), os.times()[2:4]

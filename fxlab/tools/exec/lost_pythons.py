@@ -14,7 +14,7 @@ from typing import Any
 from ...processes.usage import family
 from ...results.privacy import without_escape_codes
 from ...results.showing import say
-from ..watch.plan import BOOT, PLAN_VARIABLE
+from ..watch.plan import BOOT, PLAN_VARIABLE, unreached
 
 HOW_IT_IS_LOST = (
     "fxlab reaches a Python 3.11 or later through PYTHONPATH, when it imports torch. In a launch script, "
@@ -22,14 +22,13 @@ HOW_IT_IS_LOST = (
 )
 INDUCTORS_HELPERS = re.compile(r"torch[/.]_inductor[/.]|cdll\.LoadLibrary")  # they run no code of the job's
 
-commands: list[str] = []  # those of the lost Pythons, for the watcher's record
 _judged: set[int] = set()
 
 
 def _found(command: str) -> None:
-    if command[:200] not in commands and not INDUCTORS_HELPERS.search(command):
-        commands.append(command[:200])
-        say(f"this Python runs without the guard: {without_escape_codes(commands[-1])}. {HOW_IT_IS_LOST}")
+    if command[:200] not in unreached and not INDUCTORS_HELPERS.search(command):
+        unreached.append(command[:200])
+        say(f"this Python runs without the guard: {without_escape_codes(unreached[-1])}. {HOW_IT_IS_LOST}")
 
 
 @functools.cache  # which also keeps the mark alive

@@ -12,6 +12,7 @@ import threading
 import traceback
 from collections.abc import Sequence
 from traceback import FrameSummary, StackSummary
+from types import FrameType
 
 from ...paths import PACKAGE
 
@@ -30,9 +31,9 @@ class _Task(threading.local):
 task = _Task()
 
 
-def own_stack() -> list[FrameSummary]:
-    """This thread's frames, outermost first, without fxlab's and those of its `with` blocks."""
-    stack = StackSummary.extract(traceback.walk_stack(sys._getframe()), lookup_lines=False)
+def own_stack(top: FrameType | None = None) -> list[FrameSummary]:
+    """This thread's frames, or those up to `top`: outermost first, without fxlab's and its `with` blocks'."""
+    stack = StackSummary.extract(traceback.walk_stack(top or sys._getframe()), lookup_lines=False)
     return [f for f in stack[::-1] if not (is_fxlabs(f.filename) or f.filename == contextlib.__file__)]
 
 

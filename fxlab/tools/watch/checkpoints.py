@@ -7,6 +7,7 @@ one with state of its own differs with no thread's help. So both the values and 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import operator
 import threading
@@ -19,35 +20,37 @@ from torch.utils import checkpoint
 from torch.utils._pytree import tree_leaves
 
 from ...guard.services.draws import as_bytes
-from . import patching
+from . import patching, spans, watcher
 from .call_sites import own_stack, users_line
 from .installed_guard import is_patched
+from .record import counts
 from .shared_generators import of_torch, torchs_in_use
 from .threads import name_of, other_threads
-from .watcher import Watcher
 
 SUMS = 257  # a sample is this many sums, and every element is in one of them
 TOLERANCE = 0.02  # dropout moves values far more than a kernel's order of summing does
 TOLERANCE_IF_FORCED = 1e-5  # no harm that our own pause did may go unnoticed
 ALWAYS, THEN_EVERY = 50, 97  # when only watching, since a comparison waits for the device
 
+_numbers = itertools.count()
+
 
 class _Checkpoint:
     """One that has saved the generators, and is about to run its block on the `inputs`."""
 
-    def __init__(self, watcher: Watcher, inputs: Any, is_paused: bool) -> None:
+    def __init__(self, inputs: Any) -> None:
         # On a GPU the report comes from autograd's thread, so the trainer is noted now.
-        self.watcher, self.trainer, self.stack = watcher, name_of(threading.current_thread()), own_stack()
+        self.trainer, self.stack = name_of(threading.current_thread()), own_stack()
         self.tolerance = TOLERANCE
-        watcher.counts.update(checkpoints=bool(other_threads()))
+        counts.update(checkpoints=bool(other_threads()))
         # Pause only where the block's tensors can be compared.
-        if is_paused and all(map(_can_sample, filter(torch.is_tensor, tree_leaves(inputs)))):
+        if watcher.IS_CHECK and all(map(_can_sample, filter(torch.is_tensor, tree_leaves(inputs)))):
             others = [of_torch(generator).pause("saved") for generator in torchs_in_use()]
             if any(others) and not is_patched("shared_generator"):
                 self.tolerance = TOLERANCE_IF_FORCED
 
     def report(self, generator: Any) -> None:
-        self.watcher.stop_at(
+        watcher.stop_at(
             "checkpoint-mismatch",
             "recomputed a checkpoint while another thread used the generator, and got other values",
             generator=of_torch(generator).name,
@@ -121,39 +124,48 @@ def _plainly() -> Iterator[None]:
         yield
 
 
-def listen(watcher: Watcher, holding: bool) -> None:
-    numbers = itertools.count()
+def _begin(restores: bool, inputs: Any) -> _Checkpoint | None:
+    """Return the checkpoint, if it is to be compared. One that `restores` no state differs by design."""
+    if not restores or spans.mine() or torch._C._are_functorch_transforms_active():
+        return None
+    if (number := next(_numbers)) > ALWAYS and number % THEN_EVERY and not watcher.IS_CHECK:
+        return None
+    return _Checkpoint(inputs)
 
-    def begin(restores: bool, inputs: Any) -> _Checkpoint | None:
-        """Return the checkpoint, if it is to be compared. One that `restores` no state differs by design."""
-        if not restores or watcher.spans.mine() or torch._C._are_functorch_transforms_active():
-            return None
-        if (number := next(numbers)) > ALWAYS and number % THEN_EVERY and not holding:
-            return None
-        return _Checkpoint(watcher, inputs, holding)
 
-    def describing(frame: Any, restores: bool, inputs: Any) -> Any:
-        if (describe := frame.metadata_fn) and (owner := begin(restores and torch.is_grad_enabled(), inputs)):
-            frame.metadata_fn = lambda x: _Sample(describe(x), x, owner)
-            patching.hidden(frame.metadata_fn)
-        return frame
+def _describing(frame: Any, restores: bool, inputs: Any) -> Any:
+    if (describe := frame.metadata_fn) and (owner := _begin(restores and torch.is_grad_enabled(), inputs)):
+        frame.metadata_fn = lambda x: _Sample(describe(x), x, owner)
+        patching.hidden(frame.metadata_fn)
+    return frame
 
+
+def listen() -> None:
+    insert = functools.partial(patching.insert, checkpoint.__name__)
     name = "_checkpoint_without_reentrant_generator"
     name += "_impl" * hasattr(checkpoint, f"{name}_impl")
-    counting = "recomp_idx = target_frame.recomp_counter[gid]"
-    changes = {
-        name: {"_CheckpointFrame(": "_watch_describing(..., preserve_rng_state, args)"},
-        "_recomputation_hook.__init__": {counting: "...\n_watch_saved_again(target_frame, recomp_idx)"},
-        "CheckpointFunction.forward": {
-            "run_function(": "_watch_outputs(ctx, _watch_begin(preserve_rng_state, args), ...)"
-        },
-        "CheckpointFunction.backward": {"ctx.run_function(": "_watch_outputs(ctx, ctx.watched, ...)"},
-    }
-    hooks = {
-        "_watch_describing": describing,
-        "_watch_saved_again": _saved_again,
-        "_watch_outputs": _compare_outputs,
-        "_watch_begin": begin,
-    }
-    for function, change in changes.items():
-        patching.insert(checkpoint.__name__, function, change, **hooks)
+    insert(
+        name,
+        "_watch_describing(..., preserve_rng_state, args)",
+        at="_CheckpointFrame(",
+        _watch_describing=_describing,
+    )
+    insert(
+        "_recomputation_hook.__init__",
+        "...\n_watch_saved_again(target_frame, recomp_idx)",
+        at="recomp_idx = target_frame.recomp_counter[gid]",
+        _watch_saved_again=_saved_again,
+    )
+    insert(
+        "CheckpointFunction.forward",
+        "_watch_outputs(ctx, _watch_begin(preserve_rng_state, args), ...)",
+        at="run_function(",
+        _watch_begin=_begin,
+        _watch_outputs=_compare_outputs,
+    )
+    insert(
+        "CheckpointFunction.backward",
+        "_watch_outputs(ctx, ctx.watched, ...)",
+        at="ctx.run_function(",
+        _watch_outputs=_compare_outputs,
+    )

@@ -7,31 +7,31 @@ import sys
 import threading
 from typing import Any
 
-from ...guard.editing.templates import BODY
-from . import patching
-from .watcher import Watcher
+from . import watcher
 
 
-class Config(threading.local):
-    main_threads: dict[tuple[Any, str], object] = {}  # noqa: RUF012 - shared, by config module and name
-
+class _Mine(threading.local):
     def __init__(self) -> None:
-        self.own: set[tuple[Any, str]] = set()  # what this thread has set for itself
+        self.names: set[tuple[Any, str]] = set()  # what this thread has set for itself
 
-    def listen(self) -> None:
-        setter = "torch.utils._config_module", "ConfigModule.__setattr__"
-        patching.insert(*setter, {BODY: "...\n_watch_config(self, name, value)"}, _watch_config=self._heard)
 
-    def _heard(self, config: Any, name: str, value: object) -> None:
-        # What torch sets, as in a config.patch block, is meant for that thread alone.
-        is_by_torch = str(sys._getframe(2).f_globals.get("__name__")).startswith(("torch.", "unittest.mock"))
-        self.own.add((config, name))
-        if threading.current_thread() is threading.main_thread() and not is_by_torch:
-            self.main_threads[config, name] = value
+_mine = _Mine()
+_main_threads: dict[tuple[Any, str], object] = {}  # by config module and name
 
-    def compare(self, watcher: Watcher) -> None:
-        """This thread is about to compile."""
-        for (config, name), value in self.main_threads.copy().items():
-            if (config, name) not in self.own and getattr(config, name) != value:
-                what = f"compiled without the main thread's value of {config.__name__}.{name}"
-                watcher.report("config-unseen", what)
+
+def heard(config: Any, name: str, value: object) -> None:
+    """This thread has set `name` to `value` in a `config` module."""
+    # What torch sets, as in a config.patch block, is meant for that thread alone.
+    is_by_torch = str(sys._getframe(2).f_globals.get("__name__")).startswith(("torch.", "unittest.mock"))
+    _mine.names.add((config, name))
+    if threading.current_thread() is threading.main_thread() and not is_by_torch:
+        _main_threads[config, name] = value
+
+
+def compare() -> None:
+    """This thread is about to compile."""
+    for (config, name), value in _main_threads.copy().items():
+        if (config, name) not in _mine.names and getattr(config, name) != value:
+            watcher.report(
+                "config-unseen", f"compiled without the main thread's value of {config.__name__}.{name}"
+            )

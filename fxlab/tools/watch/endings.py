@@ -8,10 +8,10 @@ import functools
 import os
 import signal
 import subprocess
-import sys
-from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from signal import SIG_DFL, SIGTERM
+from signal import signal as set_handler  # the plain one, whatever takes its place
 from typing import Any
 
 from ...processes.lifetime import signal_name
@@ -20,50 +20,53 @@ ORDINARY_SIGNALS = ("SIGTERM", "SIGINT", "SIGPIPE")  # how a job stops a child t
 
 
 class Endings:
-    """Calls finish() at the end, and keeps the exit status."""
+    """The base of a record. It calls finish() at the end, and keeps the exit status."""
 
-    def __init__(self, finish: Callable[[], None], is_child: bool) -> None:
-        self.finish, self._set_handler = finish, signal.signal
-        self.forget(is_child)
-        atexit.register(finish)
+    def __init__(self, is_child: bool) -> None:
+        self.begin(is_child)
+        atexit.register(self.finish)
         self._hear_exits()
-        self._hear_children()
+        if os.name == "posix":
+            self._hear_children()
         signal.signal = functools.wraps(signal.signal)(
             lambda signalnum, handler: self._set(signalnum, handler)
         )
-        if not is_child and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if not is_child and signal.getsignal(SIGTERM) is SIG_DFL:
+            set_handler(SIGTERM, self._terminated)
 
-    def forget(self, is_child: bool) -> None:
+    def begin(self, is_child: bool) -> None:
         """Start afresh, as a forked child must."""
         self.is_child = is_child
         self.status: object = None
         self.dead_children: dict[int, str] = {}
         self._marker: int | None = None
-        if is_child and hasattr(faulthandler, "register"):
-            faulthandler.unregister(signal.SIGTERM)
-            if signal.getsignal(signal.SIGTERM) == self._terminated:
-                self._set_handler(signal.SIGTERM, signal.SIG_DFL)
+        if is_child and os.name == "posix":
+            faulthandler.unregister(SIGTERM)
+            if signal.getsignal(SIGTERM) == self._terminated:
+                set_handler(SIGTERM, SIG_DFL)
+
+    def finish(self) -> None:
+        raise NotImplementedError
 
     def mark_sigterm_in(self, path: Path) -> None:
         """A Python handler would not run until a long tensor operation had ended, and terminate() would wait.
 
         So a child has none. Instead faulthandler writes to this file, and lets the signal take its course.
         """
-        if self._marker is None and hasattr(faulthandler, "register"):
+        if self._marker is None and os.name == "posix":
             self._marker = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-            faulthandler.register(signal.SIGTERM, self._marker, all_threads=False, chain=True)
+            faulthandler.register(SIGTERM, self._marker, all_threads=False, chain=True)
 
     def _set(self, number: int, handler: Any) -> Any:
         """A server that has shut down puts the default back, and then sends itself the signal again."""
-        if number != signal.SIGTERM:
-            return self._set_handler(number, handler)
+        if number != SIGTERM:
+            return set_handler(number, handler)
         if self._marker is None:
-            is_ours = handler is signal.SIG_DFL and not self.is_child
-            return self._set_handler(number, self._terminated if is_ours else handler)
+            is_ours = handler is SIG_DFL and not self.is_child
+            return set_handler(number, self._terminated if is_ours else handler)
         faulthandler.unregister(number)
         try:
-            return self._set_handler(number, signal.SIG_DFL if handler == self._terminated else handler)
+            return set_handler(number, SIG_DFL if handler == self._terminated else handler)
         finally:
             faulthandler.register(number, self._marker, all_threads=False, chain=True)
 
@@ -73,7 +76,7 @@ class Endings:
                 self.status = self.status or -number
                 self.finish()
             finally:
-                self._set_handler(number, signal.SIG_DFL)
+                set_handler(number, SIG_DFL)
                 signal.raise_signal(number)
 
     def _hear_exits(self) -> None:
@@ -94,8 +97,6 @@ class Endings:
         os._exit, BaseProcess._bootstrap = exit_now, run_process  # type: ignore[attr-defined, assignment]
 
     def _hear_children(self) -> None:
-        if os.name != "posix":
-            return
         waitpid, handle = os.waitpid, subprocess.Popen._handle_exitstatus  # type: ignore[attr-defined]
 
         def note(pid: int, status: int) -> tuple[int, int]:
@@ -107,9 +108,3 @@ class Endings:
         os.waitpid = functools.wraps(waitpid)(lambda pid, options: note(*waitpid(pid, options)))
         # Popen.poll() kept the original waitpid when subprocess was imported.
         subprocess.Popen._handle_exitstatus = lambda child, status: handle(child, note(child.pid, status)[1])  # type: ignore[attr-defined]
-
-
-def uncaught_error() -> BaseException | None:
-    """The error that has ended the main thread. Pytest and debuggers also store errors there."""
-    error = getattr(sys, "last_value", None)
-    return error if error and error.__traceback__ and error.__traceback__.tb_frame.f_back is None else None

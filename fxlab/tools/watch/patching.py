@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 import itertools
-import sys
 from collections.abc import Callable
 from typing import Any
 
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 from ...guard.editing.edits import Attribute, Edits
 from ...guard.editing.errors import CannotApply
+from ...guard.editing.templates import BODY
+from .record import unattached
 
-unattached: list[str] = []  # the functions that a listener could not get into
+COMPILE_WRAPPER = "torch._dynamo.eval_frame", "_TorchDynamoContext.__call__.<locals>.compile_wrapper"
+
 _numbers = itertools.count()
 
 
@@ -46,13 +49,17 @@ def wrapped(listener: Callable[..., Any], original: Any) -> Any:
     return functools.wraps(original)(through)
 
 
-def insert(module: str, function: str, changes: dict[str, str], **hooks: Any) -> None:
-    """Put a listener into one of torch's functions, in place. The `hooks` become globals of the `module`."""
+def insert(module: str, function: str, code: str, at: str = BODY, **hooks: Any) -> None:
+    """Put a listener into one of torch's functions, in place.
+
+    The `code` replaces what `at` finds, as in guard/editing/templates.py. The `hooks` become globals of the
+    `module`.
+    """
 
     def apply(edits: Edits) -> None:
         def once_imported(found: Any) -> None:
             vars(found).update(hooks)
-            edits.rewrite(found, function, changes)
+            edits.rewrite(found, function, {at: code})
 
         edits.once_imported(module, once_imported)
 
@@ -63,6 +70,6 @@ def insert(module: str, function: str, changes: dict[str, str], **hooks: Any) ->
 
 def hidden(function: Any) -> None:
     """Compiled code reaches some listeners. Dynamo must compile neither them nor what they call."""
-    if code := getattr(function, "__code__", None):
+    if code := getattr(getattr(function, "func", function), "__code__", None):  # a partial has a `func`
         never = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-        sys.modules["torch._C._dynamo.eval_frame"].set_code_exec_strategy(code, never)
+        set_code_exec_strategy(code, never)

@@ -1,4 +1,4 @@
-"""A watched process's record: where it goes, and what its outcome is."""
+"""A watched process's record: what it has seen, where that goes, and what its outcome is."""
 
 from __future__ import annotations
 
@@ -8,42 +8,31 @@ import os
 import shlex
 import signal
 import threading
-from collections.abc import Callable
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from ...errors import FxlabError, file_errors
+from ...errors import FxlabError
 from ...guard.services.scopes import in_forked_child
 from ...results import Result, Results, load
 from ...results.outcomes import cut
+from ...results.timeline import Timeline
 from . import messages
 from .endings import Endings
-from .plan import Plan
+from .installed_guard import installed_guard
+from .plan import Plan, unreached
 
+MAX_EVENTS = 5000
+SAVE_EVERY_SECONDS = 1.0
 STOPPED = (-signal.SIGTERM, 128 + signal.SIGTERM)
 UNFINISHED = object()  # in place of an exit status
 COUNTS = ("spans", "overlaps", "dead_threads", "threads", "compile_calls", "generator_writes", "checkpoints")
 WORST_FIRST = ("crash", "wrong", "killed", "uncompiled", "invalid", "ok")
 
-
-def own_file(wanted: Path) -> Path:
-    """This process's own file. Only an empty file or an earlier record may be written over."""
-    path = wanted.absolute()
-    rank = os.environ.get("RANK", "")
-    if rank.isdigit() and os.environ.get("WORLD_SIZE", "1") != "1":  # torchrun gives all ranks one command
-        path = path.parent / f"{path.stem}.rank{rank}{path.suffix}"
-    with file_errors(f"cannot use {path} for the record"):
-        if path.exists() and not _may_replace(path):
-            raise FxlabError(f"--record would overwrite {path}, which is not a watch record; name a new file")
-    return path
-
-
-def _may_replace(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        head = file.read(40)
-    return not head or (head.startswith(b'{"format": ') and b'"kind": "watch"' in head)
+environment: dict[str, Any] = {}  # known once torch has been imported
+unattached: list[str] = []  # the functions that a listener could not get into
+counts: Counter[str] = Counter()  # by the names in COUNTS
+in_forked_child(counts.clear)
 
 
 def of_children(first: Path, run: str) -> dict[str, Results]:
@@ -64,43 +53,46 @@ def _sigterm_marker(record: Path) -> Path:
 
 def _is_alive(pid: int) -> bool:
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.kill(pid, 0) if os.name == "posix" else None
+        os.kill(pid, 0)
         return True
     return False
 
 
-class Record:
-    def __init__(self, plan: Plan, command: list[str], is_child: bool, seen: Callable[[], Any]) -> None:
-        self.plan, self.seen, self.first = plan, seen, Path(plan.record or "")
+class Record(Endings):
+    def __init__(self, plan: Plan, command: list[str], is_child: bool) -> None:
+        self.plan, self.first = plan, Path(plan.record or "")
         self.command = shlex.join(
             ["fxlab", "exec", "--watch", *["--no-guard"] * (not plan.guarded), *command]
         )
-        self.environment: dict[str, Any] = {}
-        self._begin(is_child)
-        self.endings = Endings(self.finish, is_child)
+        super().__init__(is_child)
         if is_child:
             self.save()
         else:
             self._write(finished=False)
-        in_forked_child(self._begin_after_fork)
+        in_forked_child(lambda: self.begin(is_child=True))
 
-    def _begin(self, is_child: bool) -> None:
-        self.is_child, self.is_written, self._saving = is_child, False, threading.RLock()
+    def begin(self, is_child: bool) -> None:
+        super().begin(is_child)
         self.path = self.first.with_stem(f"{self.first.stem}.pid{os.getpid()}") if is_child else self.first
+        self.timeline = Timeline(limit=MAX_EVENTS)
+        self.failures: list[dict[str, Any]] = []
+        self.tracebacks: dict[str, str] = {}  # by thread
+        self.over_limit: list[str] = []
+        self._next_save, self._saving = 0.0, threading.RLock()  # 0 until there is a file
 
-    def _begin_after_fork(self) -> None:
-        self._begin(is_child=True)
-        self.endings.forget(is_child=True)
-
-    def save(self) -> None:
-        with contextlib.suppress(FxlabError, OSError):  # a full disk must not fail the run; finish() says so
-            if self.is_child:
-                self.endings.mark_sigterm_in(_sigterm_marker(self.path))
-            self._write(finished=False)
+    def save(self, now: bool = True) -> None:
+        """Write the record: `now`, or else only if that has not been done for a while."""
+        if now or self.timeline.now() >= self._next_save:
+            with contextlib.suppress(
+                FxlabError, OSError
+            ):  # a full disk must not fail the run; finish() says so
+                if self.is_child:
+                    self.mark_sigterm_in(_sigterm_marker(self.path))
+                self._write(finished=False)
 
     def finish(self) -> None:
         try:
-            if self.is_written:  # a forked child that did nothing of note, such as a data loader's, has none
+            if self._next_save:  # a forked child that did nothing of note, such as a data loader's, has none
                 self._write(finished=True)
                 _sigterm_marker(self.path).unlink(missing_ok=True)
                 messages.say(f"the record is in {self.path}")
@@ -109,15 +101,29 @@ class Record:
 
     def _write(self, finished: bool) -> None:
         with self._saving:
-            result = Result(self.seen(), pid=os.getpid(), torch=self.environment.get("torch"))
+            guard = installed_guard()
+            result = Result(
+                remedy="guard" if guard else "none",
+                installed_guard=guard,
+                seconds=self.timeline.now(),
+                **{name: counts[name] for name in COUNTS},
+                tracebacks=self.tracebacks,
+                failures=list(self.failures),
+                over_recompile_limit=self.over_limit,
+                unreached=list(unreached),
+                unattached=unattached,
+                timeline=list(self.timeline.events),
+                pid=os.getpid(),
+                torch=environment.get("torch"),
+            )
             children = {} if self.is_child else self._hear_of_children(result, finished)
-            result.update(dead_children=list(self.endings.dead_children.values()), children=list(children))
-            result.update(_outcome(result, self.endings.status if finished else UNFINISHED))
+            result.update(dead_children=list(self.dead_children.values()), children=list(children))
+            result.update(_outcome(result, self.status if finished else UNFINISHED))
             if children:
                 self._answer_for(children, result)
             header = {"kind": "watch", "command": self.command, "run": self.plan.run}
-            Results([result], environment=self.environment, header=header).save(self.path)
-            self.is_written = True
+            Results([result], environment=environment, header=header).save(self.path)
+            self._next_save = self.timeline.now() + SAVE_EVERY_SECONDS
 
     def _hear_of_children(self, result: Result, finished: bool) -> dict[str, Results]:
         """Note the Pythons that were too old to watch. At the end, also return the other ones' records."""
@@ -132,7 +138,7 @@ class Record:
             # A child that a signal ended could not finish its own record, nor remove its marker.
             if _sigterm_marker(path).exists() and not _is_alive(stored[0].pid):
                 if stored[0].outcome == "killed":
-                    self.endings.dead_children.setdefault(stored[0].pid, "a child process died on a signal")
+                    self.dead_children.setdefault(stored[0].pid, "a child process died on a signal")
                 stored.save(path)
                 _sigterm_marker(path).unlink()
         return children

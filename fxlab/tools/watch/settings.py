@@ -20,11 +20,9 @@ from typing import Any
 import torch
 from torch._dynamo import decorators, eval_frame
 
-from . import patching
+from . import compile_holds, patching, spans, watcher
 from .call_sites import own_line
-from .compile_holds import Holds
 from .threads import Party, name_of
-from .watcher import Watcher
 
 # A compile reads these, and dynamo has no guard for them: the attention backends, cuDNN and oneDNN.
 KEPT_BY_A_GRAPH = re.compile("sdp|_enabled")
@@ -43,8 +41,8 @@ class _Change:
 
 
 class _Setting:
-    def __init__(self, name: str, read: Callable[[], object], watcher: Watcher, holds: Holds | None) -> None:
-        self.name, self._read, self.watcher, self.holds = name, read, watcher, holds
+    def __init__(self, name: str, read: Callable[[], object]) -> None:
+        self.name, self._read = name, read
         self.mine = threading.local()
         self.in_force: _Change | None = None
         self.last_writer: Party = {}
@@ -57,7 +55,8 @@ class _Setting:
     def write(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         before = self.read()
         result = original(*args, **kwargs)
-        after, change, me = self.read(), getattr(self.mine, "change", None), _me()
+        after, change = self.read(), getattr(self.mine, "change", None)
+        me = {"other": name_of(threading.current_thread()), "other_line": own_line()}
         overwritten = None  # the thread whose change this write undoes or revives
         if _is_write_back():
             overwritten = self.last_writer
@@ -74,28 +73,26 @@ class _Setting:
             self.last_writer = me
             if overwritten and overwritten["other"] != me["other"]:
                 what = f"put {self.name} back to {after}, which another thread had set only for a while"
-                self.watcher.report("setting-left", what, **overwritten)
-            if self.holds:
-                self.holds.take_turn(f"sets {self.name}")
+                watcher.report("setting-left", what, **overwritten)
+            if watcher.IS_CHECK:
+                compile_holds.take_turn(f"sets {self.name}")
         return result
 
     def _report_compile_during(self, change: _Change) -> None:
-        span = self.watcher.spans.of_another_thread("compile", since=change.began)
+        span = spans.of_another_thread("compile", since=change.began)
         if not span or not KEPT_BY_A_GRAPH.search(self.name):
             return
         # A block of the main thread's around a worker's whole life is meant for that worker.
         if span.thread in change.threads_then or threading.current_thread() is not threading.main_thread():
             what = f"compiled while another thread had changed {self.name} for a while"
-            where: Party = {
-                "thread": name_of(span.thread),
-                "line": span.line,
-                "submitted_at": span.submitted_at,
-            }
-            self.watcher.report("setting-compiled", what, **where, **change.party)
-
-
-def _me() -> Party:
-    return {"other": name_of(threading.current_thread()), "other_line": own_line()}
+            watcher.report(
+                "setting-compiled",
+                what,
+                thread=name_of(span.thread),
+                line=span.line,
+                submitted_at=span.submitted_at,
+                **change.party,
+            )
 
 
 def _is_write_back() -> bool:
@@ -104,7 +101,7 @@ def _is_write_back() -> bool:
     return any(frame.f_code.co_qualname == "preserve_global_state.<locals>._fn" for frame, _ in callers)
 
 
-def listen(watcher: Watcher, holds: Holds | None) -> None:
+def listen() -> None:
     """Torch has no list of its switches, so take every setter that the source of torch.backends names."""
     source = "".join(path.read_text("utf-8") for path in Path(torch.__file__).parent.glob("backends/**/*.py"))
     setters = {"_set_default_dtype", "_set_deterministic_algorithms", "_set_float32_matmul_precision"}
@@ -114,13 +111,13 @@ def listen(watcher: Watcher, holds: Holds | None) -> None:
     properties = [
         each for module in backends for each in vars(type(module)).values() if hasattr(each, "setter")
     ]
-    matmul = _Setting("the matmul precision", _matmul_precision, watcher, holds)
+    matmul = _Setting("the matmul precision", _matmul_precision)
 
     @functools.cache
     def precision_of(backend: str, operator: str) -> _Setting:
         read = functools.partial(torch._C._get_fp32_precision_getter, backend, operator)
         name = f"the precision of {backend} {operator}"
-        return matmul if operator == "matmul" else _Setting(name, read, watcher, holds)
+        return matmul if operator == "matmul" else _Setting(name, read)
 
     def write_precision(original: Any, backend: str, operator: str, *args: Any, **kwargs: Any) -> None:
         precision_of(backend, operator).write(original, backend, operator, *args, **kwargs)
@@ -132,13 +129,13 @@ def listen(watcher: Watcher, holds: Holds | None) -> None:
         if setter in ("_set_float32_matmul_precision", "_set_cublas_allow_tf32"):  # older ways to set it
             patching.wrap(torch._C, setter, matmul.write)
         elif read:
-            patching.wrap(torch._C, setter, _Setting(f"torch's {name}", read, watcher, holds).write)
+            patching.wrap(torch._C, setter, _Setting(f"torch's {name}", read).write)
         for each in properties:
             if each.setter is original:
                 each.setter = getattr(torch._C, setter)
     patching.wrap(torch._C, "_set_fp32_precision_setter", write_precision)
 
-    stance = _Setting("the compiler's stance", lambda: eval_frame._stance.stance, watcher, holds)
+    stance = _Setting("the compiler's stance", lambda: eval_frame._stance.stance)
 
     def write_stance(original: Any, new: Any) -> Any:
         """A `with set_stance(...)` sets its stance twice, and the second time is no change."""

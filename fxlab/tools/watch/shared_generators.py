@@ -17,8 +17,7 @@ import torch
 from ...guard.services.draws import as_bytes
 from ...results.stacks import cpu_seconds
 from .call_sites import own_line
-from .compile_holds import POLL_SECONDS
-from .threads import Party, about_other, other_threads
+from .threads import POLL_SECONDS, Party, about_other, other_threads
 
 # The longest pause, and the most that one line of the job is paused in all, in seconds.
 PAUSES = {"seeded": (3, 9), "saved": (1, 4), "restored": (1, 4)}

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import threading
-import traceback
 import weakref
 from collections import Counter
 from typing import Any
 
 from ...results.stacks import stack_of, top_frame
-from .call_sites import users_line
+from .call_sites import own_stack, users_line
 
 Party = dict[str, Any]  # the other thread of a finding, as `other` and `other_line`; empty if there is none
 HOUSEKEEPERS = ("InductorSubproc", "subproc_worker_timer")
+POLL_SECONDS = 0.0001  # often enough to catch a thread in one short tensor operation
 
 _names: weakref.WeakKeyDictionary[threading.Thread, str] = weakref.WeakKeyDictionary()
 namesakes: Counter[str] = Counter()  # how many of the threads that we have named had each name
@@ -30,8 +30,8 @@ def name_of(thread: threading.Thread) -> str:
 def about_other(thread: threading.Thread) -> Party:
     """The other party to a finding, and the line that it is on now."""
     with top_frame(thread) as top:
-        stack = traceback.StackSummary.extract(traceback.walk_stack(top), lookup_lines=False) if top else []
-    return {"other": name_of(thread), "other_line": users_line(stack[::-1])}
+        stack = own_stack(top) if top else []
+    return {"other": name_of(thread), "other_line": users_line(stack)}
 
 
 def other_threads(working: bool = False) -> list[threading.Thread]:
