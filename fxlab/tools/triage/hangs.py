@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from .judge import Finding
 from .line_patterns import FATAL
-from .pytest_layout import Line
+from .log_file import Line, LogFile
 from .signatures import GUARD
 from .tracebacks import READ_AHEAD_LINES
 
@@ -18,36 +18,43 @@ _BACKWARD = re.compile(r"autograd[/\\](?:graph|function)\.py|_engine_run_backwar
 
 
 class Hangs:
-    def __init__(self, file: str) -> None:
-        self.file, self.wanted_until = file, 0
+    def __init__(self, log: LogFile) -> None:
+        self.log = log
         self.findings: list[Finding] = []
         self._begin()
 
     def _begin(self) -> None:
-        self._thread, self._is_fatal, self._in_backward = "", False, False
+        self._ends_at, self._thread, self._is_fatal = 0, "", False
+        self._hazards: tuple[str, ...] = ()
         self._inside: dict[str, Line] = {}  # by thread, its innermost frame of a compile or trace
         self._timeout: list[Line] = []  # a failure of its own, unless the stacks say more
 
     def passing(self, source: Iterable[Line]) -> Iterator[Line]:
         for number, line in source:
-            is_fatal, is_timeout = bool(FATAL.search(line)), "Timeout (" in line and line.endswith(")!")
-            is_banner = is_fatal or is_timeout
-            if self.wanted_until and (number > self.wanted_until or is_banner):
+            is_fatal, is_timeout = FATAL.search(line), "Timeout (" in line and line.endswith(")!")
+            if is_fatal or is_timeout or 0 < self._ends_at < number:
                 yield from self._end()
-            thread = _THREAD.search(line) if "hread " in line else None
-            frame = _FRAME.search(line) if ".py" in line and ", in " not in line else None
-            if is_banner or thread or (frame and (self._thread or frame[0].startswith("File"))):
-                self.wanted_until = number + READ_AHEAD_LINES
-                self._is_fatal |= is_fatal and "Aborted" not in line
-                self._thread = (thread[3] or thread[2] or thread[1]) if thread else self._thread
-                self._in_backward |= bool(frame and _BACKWARD.search(frame[0]))
-                if frame and _INSIDE.search(frame[0]) and len(self._inside) < 100:
-                    self._inside.setdefault(self._thread, (number, frame[0]))
+                self._is_fatal = bool(is_fatal) and "Aborted" not in line
+            if thread := _THREAD.search(line):
+                self._thread = thread[3] or thread[2] or thread[1]
+            if self._take_frame(number, line) or thread or is_fatal or is_timeout:
+                self._ends_at = number + READ_AHEAD_LINES
+                self.log.read_to(self._ends_at)
             if is_timeout:
                 self._timeout = [(number, line)]
             else:
                 yield number, line
         yield from self._end()
+
+    def _take_frame(self, number: int, line: str) -> bool:
+        frame = _FRAME.search(line) if ".py" in line and ", in " not in line else None
+        if not (frame and (self._thread or frame[0].startswith("File"))):
+            return False
+        if _BACKWARD.search(frame[0]):
+            self._hazards = ("anomaly-leak",)
+        if _INSIDE.search(frame[0]) and len(self._inside) < 100:
+            self._inside.setdefault(self._thread, (number, frame[0]))
+        return True
 
     def _end(self) -> Iterator[Line]:
         if self._inside and not self._is_fatal:
@@ -62,13 +69,19 @@ class Hangs:
                 f"If the whole process is frozen: {GUARD}"
             )
             evidence = tuple(f"{number}: {text}" for number, text in self._inside.values())
-            hazards = ("anomaly-leak",) * self._in_backward
             self.findings.append(
                 Finding(
-                    self.file, line, thread or None, "inconclusive", hazards, "hang", reason, evidence, advice
+                    self.log.path,
+                    line,
+                    thread or None,
+                    "inconclusive",
+                    self._hazards,
+                    "hang",
+                    reason,
+                    evidence,
+                    advice,
                 )
             )
         else:
             yield from self._timeout
         self._begin()
-        self.wanted_until = 0

@@ -1,6 +1,7 @@
 """Clean one line, and find the parts of a traceback in it. Whatever stands before a part is its prefix."""
 
 import re
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -52,15 +53,32 @@ ANY_NAME = re.compile(r"[\w.]{1,200}(?=: |$)")
 
 _CLOCK = re.compile(r"\d++(?:[-:.,/T]\d++)++\w?|\d{8,}\w?|\d++m?s\b")
 _WORD = re.compile(r"\w+")
-_LAST_WORD = re.compile(r".*\w")
+_STEM = re.compile(r"\D+(?=\d)")  # of a numbered name
 _MAX_PREFIX = 400
+
+
+class Quote(NamedTuple):
+    line: int
+    text: str
+
+
+@dataclass(eq=False, slots=True)
+class Frame:
+    path: str
+    function: str
+    quote: Quote
+    source: str = ""
+
+    def is_in(self, file: str, *functions: str) -> bool:
+        """Whether its path ends with `file`, and it runs one of the `functions`, if any are given."""
+        return self.path.endswith(file) and (not functions or self.function in functions)
 
 
 class Prefix(NamedTuple):
     # Who wrote the line, by two measures: all words but clocks; and the same without counters.
     writer: tuple[tuple[str, ...], tuple[str, ...]]
-    # How to remove the same prefix from another line: the words to skip, then the characters.
-    shape: tuple[int, int]
+    # Matches the same prefix on another line: as many words, and then as many other characters.
+    shape: re.Pattern[str]
 
 
 def clean(raw: str) -> list[str]:
@@ -78,39 +96,30 @@ def clean(raw: str) -> list[str]:
 @lru_cache(maxsize=256)
 def _prefix(text: str) -> Prefix:
     words = tuple(_WORD.findall(_CLOCK.sub(" ", text)))
-    through_last_word = _LAST_WORD.match(text)
-    tail = len(text) - (through_last_word.end() if through_last_word else 0)
-    return Prefix(
-        (words, tuple(word for word in words if not word.isdigit())), (len(_WORD.findall(text)), tail)
-    )
+    *between_words, tail = _WORD.split(text)
+    shape = re.compile(rf"(?:\W*+\w++){{{len(between_words)}}}\W{{0,{len(tail)}}}")
+    return Prefix((words, tuple(word for word in words if not word.isdigit())), shape)
 
 
 def prefix_of(text: str) -> Prefix:
     return _prefix(text[:_MAX_PREFIX])
 
 
-@lru_cache(maxsize=256)
-def _shape_pattern(shape: tuple[int, int]) -> re.Pattern[str]:
-    words, tail = shape
-    return re.compile(rf"(?:\W*+\w++){{{words}}}\W{{0,{tail}}}")
-
-
 def prefix_length(line: str, like: Prefix) -> int:
     """Where the text starts, if the line has a prefix of the same shape; otherwise 0."""
-    match = _shape_pattern(like.shape).match(line)
+    match = like.shape.match(line)
     return match.end() if match else 0
 
 
 def split_thread_names(glued: str, most: int) -> list[str]:
     """Part names that threads wrote onto one line, such as `trainer-0trainer-2`."""
-    stem = re.match(r"\D+(?=\d)", glued)
+    stem = _STEM.match(glued)
     names = [stem[0] + rest for rest in glued.split(stem[0])[1:]] if stem else []
     return names if 1 < len(names) <= most else [glued] if glued else []
 
 
 def stray_thread_names(line: str, like: str) -> list[str]:
     """Names torn off their "Exception in thread": numbered like a known one, or else alone before a colon."""
-    stem = re.match(r"\D+(?=\d)", like)
-    target = r"(?: \(\S{1,80}?\))?"
-    found = re.findall(rf"{re.escape(stem[0])}\d{{1,9}}{target}", line) if stem else []
-    return found or re.findall(rf"(?<![\w-])[\w-]{{1,80}}\d{target}(?=:$)", line)
+    stem = _STEM.match(like)
+    found = stem and re.findall(re.escape(stem[0]) + r"\d{1,9}(?: \(\S{1,80}?\))?", line)
+    return found or re.findall(r"(?<![\w-])[\w-]{1,80}\d(?: \(\S{1,80}?\))?(?=:$)", line)

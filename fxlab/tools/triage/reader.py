@@ -10,12 +10,11 @@ from dataclasses import replace
 from ...errors import FxlabError
 from .hangs import Hangs
 from .judge import Finding, Judge, Told
-from .line_patterns import clean
-from .log_file import MAX_LINE_CHARACTERS, LogFile, UnreadableLog
-from .pytest_layout import Line, Reports
+from .log_file import LogFile
+from .pytest_layout import as_python
 from .result import Triage
 from .signatures import BROKEN_CAPTURE, CAPTURE_MET_A_THREAD, signature_of
-from .tracebacks import MAX_TANGLED_FRAMES, MAX_TANGLED_TRACEBACKS, READ_AHEAD_LINES, Assembler
+from .tracebacks import READ_AHEAD_LINES, Assembler
 
 # For each verdict, so that a flood of one error cannot hide a race that comes after it.
 MAX_FINDINGS_PER_VERDICT = 2500
@@ -36,13 +35,18 @@ def triage(*logs: str | os.PathLike[str]) -> Triage:
         raise BadArgument('triage() takes the path of each log as an argument, or "-" for standard input')
     result = Triage([os.fsdecode(log) for log in logs])
     for file in result.files:
-        kept: list[Finding] = []
+        log, kept = LogFile(file), []
         counts: Counter[str] = Counter()
-        for finding in _each_once(_findings(file, result)):
+        for finding in _each_once(_findings(log)):
             counts[finding.verdict] += 1
             if counts[finding.verdict] <= MAX_FINDINGS_PER_VERDICT:
                 kept.append(finding)
         result += sorted(_with_captures_settled(kept), key=lambda finding: finding.line)
+        if log.fault:
+            result.unread.append(file)
+            result.problems.append(f"{file}: {log.fault}")
+        for limit, line in log.limits_hit.items():
+            result.problems.append(f"{file}: limit hit: {limit} (first at line {line})")
         result.problems += [
             f"{file}: limit hit: kept the first {MAX_FINDINGS_PER_VERDICT} of {count} {verdict} findings"
             for verdict, count in counts.items()
@@ -98,20 +102,8 @@ def _only_repeats(logged: Finding, raised: Finding) -> bool:
     return is_bare and is_same and not is_warning and abs(logged.line - raised.line) < NEARBY_LINES
 
 
-def _findings(file: str, result: Triage) -> Iterator[Told]:
-    stream, assembler, judge = LogFile(file), Assembler(), Judge(file)
-    reports, hangs = Reports(), Hangs(file)
-
-    def cleaned() -> Iterator[Line]:
-        try:
-            for number, raw in stream.lines(
-                lambda: max(assembler.wanted_until, reports.wanted_until, hangs.wanted_until)
-            ):
-                judge.cut_line, judge.release = number if stream.ends_mid_line else 0, stream.release
-                yield from ((number, line) for line in clean(raw) if line)
-        except UnreadableLog as error:
-            result.unread.append(file)
-            result.problems.append(f"{file}: {error}")
+def _findings(log: LogFile) -> Iterator[Told]:
+    assembler, judge, hangs = Assembler(log), Judge(log), Hangs(log)
 
     def finished(up_to: float) -> Iterator[Told]:
         while assembler.ready and assembler.ready[0][0].line < up_to:
@@ -119,19 +111,9 @@ def _findings(file: str, result: Triage) -> Iterator[Told]:
         while hangs.findings:
             yield Told(hangs.findings.pop(0))
 
-    for number, line in hangs.passing(reports.as_python(cleaned())):
+    for number, line in hangs.passing(as_python(log.lines(), log)):
         judge.note_stated_cause(number, line)
         assembler.feed(number, line)
         yield from finished(number - READ_AHEAD_LINES)  # a cause may still follow the later ones
     assembler.finish()
     yield from finished(math.inf)
-    if stream.first_long_line:
-        result.problems.append(
-            f"{file}: limit hit: only the two ends of lines over {MAX_LINE_CHARACTERS} characters were read "
-            f"(first at line {stream.first_long_line})"
-        )
-    if assembler.first_overflow:
-        result.problems.append(
-            f"{file}: limit hit: over {MAX_TANGLED_TRACEBACKS} tracebacks or {MAX_TANGLED_FRAMES} frames "
-            f"overlap, so some were read as cut off (first at line {assembler.first_overflow})"
-        )

@@ -1,8 +1,11 @@
 """The table of known failures. Each is a message together with the frame that raises it."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
+
+from .line_patterns import Frame
 
 Verdict = Literal["thread-bug", "not-a-race", "inconclusive", "unknown"]
 
@@ -16,18 +19,29 @@ WHOLE_LOG = "Run `fxlab triage` on the whole, unfiltered log."
 
 
 @dataclass(frozen=True)
-class Signature:
-    message: str  # a regular expression
-    file: str  # how the path of the raising frame ends
-    functions: tuple[str, ...]  # empty for any function in that file
+class Ruling:
+    """What is said of a failure."""
+
     verdict: Verdict
-    hazards: tuple[str, ...]
     reason: str
     advice: str = f"{GUARD} {WATCH}"
+    hazards: tuple[str, ...] = ()
+    frames: Sequence[Frame] = ()  # those to quote, if not just the last
+
+
+@dataclass(frozen=True, kw_only=True)
+class Signature(Ruling):
+    """A known failure: how to recognise it, and the usual ruling on it."""
+
+    message: str  # a regular expression
+    file: str = ""  # how the path of the raising frame ends, unless any may raise it
+    functions: Sequence[str] = ()  # empty for any function in that file
     # Tells the raising frame from one that an error only passes through, where tracebacks are mixed.
     source: str = ""
     # Any program may raise it, so the message alone points at nothing.
     common: bool = False
+    # Any other error may be the same race: if the raising "function" gives it, or anything in its "file".
+    shared: str = ""
     fixed_in: int = 0  # 13 if upgrading to torch 2.13 fixes it
     # A log may print the cause near the failure. This finds it, and `given_cause` follows it in the advice.
     cause: str = ""
@@ -38,53 +52,61 @@ class Signature:
 
 
 FX_CHECK = Signature(
-    r"Detected that you are using FX to symbolically trace a dynamo-optimized function",
-    "/_dynamo/eval_frame.py",
-    ("compile_wrapper", "_fn"),
-    "thread-bug",
-    ("compile-vs-call", "compile-vs-compile", "trace-vs-call"),
-    "torch says FX is tracing, but this thread has no `trace` frame: another thread set the shared flag.",
+    message=r"Detected that you are using FX to symbolically trace a dynamo-optimized function",
+    file="/_dynamo/eval_frame.py",
+    functions=("compile_wrapper", "_fn"),
+    verdict="thread-bug",
+    hazards=("compile-vs-call", "compile-vs-compile", "trace-vs-call"),
+    reason=(
+        "torch says FX is tracing, but this thread has no `trace` frame: another thread set the shared flag."
+    ),
     fixed_in=14,
 )
 FOREIGN_MODULE = Signature(
-    r"module is not installed as a submodule",
-    "/fx/_symbolic_trace.py",
-    ("path_of_module",),
-    "thread-bug",
-    ("trace-vs-module", "trace-vs-call"),
-    "A tracer got this module call, but this thread has no `trace` frame: another patched `nn.Module`.",
+    message=r"module is not installed as a submodule",
+    file="/fx/_symbolic_trace.py",
+    functions=("path_of_module",),
+    shared="function",
+    verdict="thread-bug",
+    hazards=("trace-vs-module", "trace-vs-call"),
+    reason=(
+        "A tracer got this module call, but this thread has no `trace` frame: another patched `nn.Module`."
+    ),
 )
 LOST_PATCHER = Signature(
-    r"CURRENT_PATCHER (?:is None in finally block|was changed during a revert_all_patches)",
-    "/fx/_symbolic_trace.py",
-    ("_new_patcher", "_maybe_revert_all_patches"),
-    "thread-bug",
-    ("trace-vs-trace",),
-    "The shared patcher changed under this trace: another thread's trace overlapped it.",
-    f"{RESTART} {GUARD}",
+    message=r"CURRENT_PATCHER (?:is None in finally block|was changed during a revert_all_patches)",
+    file="/fx/_symbolic_trace.py",
+    functions=("_new_patcher", "_maybe_revert_all_patches"),
+    shared="function",
+    verdict="thread-bug",
+    hazards=("trace-vs-trace",),
+    reason="The shared patcher changed under this trace: another thread's trace overlapped it.",
+    advice=f"{RESTART} {GUARD}",
 )
 PATCH_REENTERED = Signature(
-    r"prior should be empty when entering ConfigPatch",
-    "/utils/_config_module.py",
-    ("__enter__",),
-    "thread-bug",
-    ("config-leak",),
-    "A function decorated with `config.patch` was entered while another thread was inside it.",
+    message=r"prior should be empty when entering ConfigPatch",
+    file="/utils/_config_module.py",
+    functions=("__enter__",),
+    shared="function",
+    verdict="thread-bug",
+    hazards=("config-leak",),
+    reason="A function decorated with `config.patch` was entered while another thread was inside it.",
     fixed_in=12,
 )
 RECOMPILE_LIMIT = Signature(
-    r"Dynamo recompile limit exceeded|FailOnRecompileLimitHit: |RecompileLimitExceeded: "
+    message=r"Dynamo recompile limit exceeded|FailOnRecompileLimitHit: |RecompileLimitExceeded: "
     r"|hit config\.\w{0,30}_limit",
-    "/_dynamo/exc.py",
-    (),
-    "inconclusive",
-    ("config-lost", "duplicate-compile", "accumulated-limit"),
-    "The recompile limit was hit. A limit raised on another thread, which this one does not see from "
+    file="/_dynamo/exc.py",
+    verdict="inconclusive",
+    hazards=("config-lost", "duplicate-compile", "accumulated-limit"),
+    reason="The recompile limit was hit. A limit raised on another thread, which this one does not see from "
     "torch 2.12 on, looks the same as a limit that is too low, or as one that threads used up by "
     "compiling the same graph.",
-    "Was the limit raised on another thread? Then set the config inside each worker, such as in a pool's "
-    f"`initializer`. Do threads call the same function? {GUARD} "
-    'Otherwise, find the cause of the recompiles with TORCH_LOGS="recompiles".',
+    advice=(
+        "Was the limit raised on another thread? Then set the config inside each worker, such as in a pool's "
+        f"`initializer`. Do threads call the same function? {GUARD} "
+        'Otherwise, find the cause of the recompiles with TORCH_LOGS="recompiles".'
+    ),
     cause=r"last reason: \S.*",
     given_cause="Start there: if that really varies from call to call, one thread alone would hit the limit. "
     "Keep it fixed, make it dynamic, or raise the limit. If it does not vary that much, look at the threads.",
@@ -103,76 +125,82 @@ LIMIT_IN_RECOMPUTE = replace(
     'call. If the limit was never raised, find the cause of the recompiles with TORCH_LOGS="recompiles".',
 )
 BROKEN_CAPTURE = Signature(
-    r"operation would make the legacy stream depend on a capturing"
+    message=r"operation would make the legacy stream depend on a capturing"
     r"|operation not permitted when stream is capturing"
     r"|operation failed due to a previous error during capture",
-    "",
-    (),
-    "inconclusive",
-    (),
-    "A CUDA call broke a CUDA graph capture. By default a capture forbids some calls on every thread, so "
-    "another thread's call looks the same as one that the captured code made.",
-    'Try `torch.cuda.graph(graph, capture_error_mode="thread_local")`, with the other threads on streams '
-    "of their own; or finish every capture before those threads start. The guard does not cover this.",
+    verdict="inconclusive",
+    reason=(
+        "A CUDA call broke a CUDA graph capture. By default a capture forbids some calls on every thread, so "
+        "another thread's call looks the same as one that the captured code made."
+    ),
+    advice=(
+        'Try `torch.cuda.graph(graph, capture_error_mode="thread_local")`, with the other threads on streams '
+        "of their own; or finish every capture before those threads start. The guard does not cover this."
+    ),
 )
 CAPTURE_MET_A_THREAD = "A CUDA graph capture met another thread's CUDA call, and both threads failed."
 NO_FRAMES = Signature(
-    r"fullgraph=True found no compiled frames\. Compilation was not attempted",
-    "/_dynamo/eval_frame.py",
-    ("compile_wrapper",),
-    "thread-bug",
-    ("fullgraph-count",),
-    "Torch 2.12 to 2.14 count compiled frames for the whole process, and another thread's call reset "
+    message=r"fullgraph=True found no compiled frames\. Compilation was not attempted",
+    file="/_dynamo/eval_frame.py",
+    functions=("compile_wrapper",),
+    verdict="thread-bug",
+    hazards=("fullgraph-count",),
+    reason="Torch 2.12 to 2.14 count compiled frames for the whole process, and another thread's call reset "
     "the count. (A function that dynamo was told to skip gives this message on every call.)",
-    GUARD,
+    advice=GUARD,
     fixed_in=15,
     cause=r"- \S+ \(.*:\d+\): \S.*",
 )
 SKIPPED_FRAMES = Signature(
-    r"fullgraph=True found no compiled frames\. Skipped frames",
-    "/_dynamo/eval_frame.py",
-    ("compile_wrapper",),
-    "not-a-race",
-    (),
-    "Dynamo skipped this function, and says why under the message. Later calls raise without the reason.",
-    "Remove that cause, such as TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE, or drop `fullgraph=True`.",
+    message=r"fullgraph=True found no compiled frames\. Skipped frames",
+    file="/_dynamo/eval_frame.py",
+    functions=("compile_wrapper",),
+    verdict="not-a-race",
+    reason=(
+        "Dynamo skipped this function, and says why under the message. Later calls raise without the reason."
+    ),
+    advice=(
+        "Remove that cause, such as TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE, or drop `fullgraph=True`."
+    ),
 )
 RECOMPUTE_DIFFERS = Signature(
-    r"Recomputed values for the following tensors have different metadata"
+    message=r"Recomputed values for the following tensors have different metadata"
     r"|A different number of tensors was saved during the original forward"
     r"|trying to save more tensors during recomputation|An error happened while unpacking tensors",
-    "/utils/checkpoint.py",
-    (),
-    "inconclusive",
-    ("recompute-vs-compile",),
-    "The recompute may have picked another graph than its forward, such as one that another thread had just "
-    "compiled. A block that does not repeat itself exactly looks the same.",
-    'TORCH_LOGS="recompiles" shows why there is another graph. If it is a new shape, compile checkpointed '
-    f"blocks with `dynamic=False`, or with `dynamic=True` from the start. If threads share a block: {GUARD}",
+    file="/utils/checkpoint.py",
+    verdict="inconclusive",
+    hazards=("recompute-vs-compile",),
+    reason="The recompute may have picked another graph than its forward, such as one that another thread "
+    "had just compiled. A block that does not repeat itself exactly looks the same.",
+    advice='TORCH_LOGS="recompiles" shows why there is another graph. If it is a new shape, compile '
+    "checkpointed blocks with `dynamic=False`, or with `dynamic=True` from the start. "
+    f"If threads share a block: {GUARD}",
     cause=r"- (?:\d+/\d+(?:_\d+)?): \S.*",
     given_cause="So a function was compiled again. Keep that the same in the forward and the backward pass.",
 )
 VALUE_CHANGED = Signature(  # any other error while dynamo builds one of its guards counts too
-    r"Guard failed on the same frame it was created|_dispatch_keys\(\): incompatible function arguments"
-    r"|InternalTorchDynamoError: RuntimeError: \w+ (?:changed size|mutated) during iteration",
-    "",
-    (),
-    "inconclusive",
-    ("stale-graph",),
-    "A value changed during a compile: what dynamo read at the end was not what it had traced. Another "
-    "thread's change looks the same as one that the compile made itself, or as a bug in dynamo.",
-    f"If another thread changes what the compiled code reads: {GUARD}",
+    message=(
+        r"Guard failed on the same frame it was created|_dispatch_keys\(\): incompatible function arguments"
+        r"|InternalTorchDynamoError: RuntimeError: \w+ (?:changed size|mutated) during iteration"
+    ),
+    verdict="inconclusive",
+    hazards=("stale-graph",),
+    reason=(
+        "A value changed during a compile: what dynamo read at the end was not what it had traced. Another "
+        "thread's change looks the same as one that the compile made itself, or as a bug in dynamo."
+    ),
+    advice=f"If another thread changes what the compiled code reads: {GUARD}",
     cause=r"(?<=\] )Name: .*[LG]\[.*|Guard fail reason: \S.*",
     given_cause="Start there: find what changes that value.",
 )
 SECOND_EXPORT = Signature(
-    r"Mode slot already occupied by",
-    "/torch/_ops.py",
-    ("_set_mode_pre_dispatch",),
-    "thread-bug",
-    ("trace-vs-trace",),
-    "Another thread was inside `torch.export`, which keeps its state in globals.",
-    GUARD,
+    message=r"Mode slot already occupied by",
+    file="/torch/_ops.py",
+    functions=("_set_mode_pre_dispatch",),
+    verdict="thread-bug",
+    hazards=("trace-vs-trace",),
+    reason="Another thread was inside `torch.export`, which keeps its state in globals.",
+    advice=GUARD,
 )
 # With its own `trace` frame above, a thread may have brought these on itself.
 NEED_A_TRACER = (FX_CHECK, FOREIGN_MODULE, SECOND_EXPORT)
@@ -184,13 +212,14 @@ SIGNATURES = (
     PATCH_REENTERED,
     RECOMPILE_LIMIT,
     Signature(
-        r"Detected that you are using FX to torch\.jit\.trace a dynamo-optimized function",
-        "/_dynamo/eval_frame.py",
-        ("compile_wrapper", "_fn"),
-        "not-a-race",
-        (),
-        "This thread called a compiled function inside `torch.jit.trace`, which threads do not share.",
-        TRACE_THE_ORIGINAL,
+        message=r"Detected that you are using FX to torch\.jit\.trace a dynamo-optimized function",
+        file="/_dynamo/eval_frame.py",
+        functions=("compile_wrapper", "_fn"),
+        verdict="not-a-race",
+        reason=(
+            "This thread called a compiled function inside `torch.jit.trace`, which threads do not share."
+        ),
+        advice=TRACE_THE_ORIGINAL,
     ),
     NO_FRAMES,
     SKIPPED_FRAMES,
@@ -200,181 +229,176 @@ SIGNATURES = (
     SECOND_EXPORT,
     replace(SECOND_EXPORT, message="_EXPORT_MODULE_HIERARCHY must not be", file="/_trace.py", functions=()),
     Signature(
-        r"Index not registered in index_to_user_object_weakref",
-        "/graph_bytecode_inputs.py",
-        (),
-        "thread-bug",
-        ("stream-vs-compile",),
-        "Another thread's compile or call emptied the table in which a running graph finds its streams.",
-        GUARD,
+        message=r"Index not registered in index_to_user_object_weakref",
+        file="/graph_bytecode_inputs.py",
+        verdict="thread-bug",
+        hazards=("stream-vs-compile",),
+        reason=(
+            "Another thread's compile or call emptied the table in which a running graph finds its streams."
+        ),
+        advice=GUARD,
     ),
     Signature(
-        r"accessing tensor output of CUDAGraphs that has been overwritten",
-        "",
-        (),
-        "inconclusive",
-        ("cudagraph-step",),
-        "Probably no race: a CUDA graph's output was used after the graph had run again. But another "
+        message=r"accessing tensor output of CUDAGraphs that has been overwritten",
+        verdict="inconclusive",
+        hazards=("cudagraph-step",),
+        reason="Probably no race: a CUDA graph's output was used after the graph had run again. But another "
         "thread's compiled call can also end this thread's step early.",
-        f"Clone that output before the next call. If it fails only while other threads run graphs: {GUARD}",
+        advice="Clone that output before the next call. "
+        f"If it fails only while other threads run graphs: {GUARD}",
     ),
     Signature(
-        r"(?<=Error: )fxlab\.guard: ",
-        "",
-        (),
-        "thread-bug",
-        (),
-        "The guard met a race that it cannot make right, and raised rather than give a wrong result.",
-        "Its message names the cause, and the way out.",
+        message=r"(?<=Error: )fxlab\.guard: ",
+        verdict="thread-bug",
+        reason="The guard met a race that it cannot make right, and raised rather than give a wrong result.",
+        advice="Its message names the cause, and the way out.",
     ),
     Signature(
-        r"is_initialized && !tls\.stack\.empty\(\) INTERNAL ASSERT FAILED",
-        "/autograd/graph.py",
-        ("__exit__",),
-        "thread-bug",
-        (),
-        "A checkpoint failed earlier on another thread, which caught the error. The garbage collector freed "
-        "that checkpoint on this thread, and so removed this thread's saved-tensor hooks.",
-        "On the thread that catches a checkpoint's error, keep no reference to the error past its `except` "
-        "block.",
+        message=r"is_initialized && !tls\.stack\.empty\(\) INTERNAL ASSERT FAILED",
+        file="/autograd/graph.py",
+        functions=("__exit__",),
+        verdict="thread-bug",
+        reason="A checkpoint failed earlier on another thread, which caught the error. The garbage "
+        "collector freed that checkpoint on this thread, and so removed this thread's saved-tensor "
+        "hooks.",
+        advice="On the thread that catches a checkpoint's error, keep no reference to the error past its "
+        "`except` block.",
         fixed_in=13,
     ),
     Signature(
-        r"_CURRENT_DESERIALIZER is already set|Need access to current deserializer state",
-        "/_export/serde/serialize.py",
-        (),
-        "thread-bug",
-        ("load-vs-load",),
-        "Another thread was inside `torch.export.load`, which keeps its state in a global.",
-        GUARD,
+        message=r"_CURRENT_DESERIALIZER is already set|Need access to current deserializer state",
+        file="/_export/serde/serialize.py",
+        shared="file",
+        verdict="thread-bug",
+        hazards=("load-vs-load",),
+        reason="Another thread was inside `torch.export.load`, which keeps its state in a global.",
+        advice=GUARD,
     ),
     Signature(
-        r"Global [\w ]*(?:default_dtype|deterministic_algorithms|allow_tf32)[\w ]*state changed while dynamo"
-        r"|GLOBAL_STATE changed: [\w ]*(?:default_dtype|deterministic_algorithms|allow_tf32)"
-        r"|you have used mix of the legacy and new APIs",
-        "",
-        (),
-        "inconclusive",
-        ("setting-stuck",),
-        "A process-wide setting changed during a compile, or is half set. Another thread's change looks "
-        "the same as one that this thread made.",
+        message=(
+            r"Global [\w ]*(?:default_dtype|deterministic_algorithms|allow_tf32)"
+            r"[\w ]*state changed while dynamo"
+            r"|GLOBAL_STATE changed: [\w ]*(?:default_dtype|deterministic_algorithms|allow_tf32)"
+            r"|you have used mix of the legacy and new APIs"
+        ),
+        verdict="inconclusive",
+        hazards=("setting-stuck",),
+        reason=(
+            "A process-wide setting changed during a compile, or is half set. Another thread's change looks "
+            "the same as one that this thread made."
+        ),
     ),
     Signature(
-        r"We found a fake tensor in the exported program|Expected ProxyTorchDispatchMode, got",
-        "",
-        (),
-        "inconclusive",
-        ("print-vs-export",),
-        "Part of the model ran outside the export's trace. The model can cause that, and so can another "
-        "thread that exports, or prints a tensor, meanwhile.",
+        message=r"We found a fake tensor in the exported program|Expected ProxyTorchDispatchMode, got",
+        verdict="inconclusive",
+        hazards=("print-vs-export",),
+        reason=(
+            "Part of the model ran outside the export's trace. The model can cause that, and so can another "
+            "thread that exports, or prints a tensor, meanwhile."
+        ),
     ),
     Signature(
-        r"Trying to pop empty mode stack",
-        "/torch/_ops.py",
-        ("_pop_mode_from_pre_dispatch",),
-        "thread-bug",
-        ("print-vs-export", "trace-vs-trace"),
-        "Another thread exported, or printed a tensor, and so emptied this export's stack of modes.",
-        GUARD,
+        message=r"Trying to pop empty mode stack",
+        file="/torch/_ops.py",
+        functions=("_pop_mode_from_pre_dispatch",),
+        verdict="thread-bug",
+        hazards=("print-vs-export", "trace-vs-trace"),
+        reason="Another thread exported, or printed a tensor, and so emptied this export's stack of modes.",
+        advice=GUARD,
     ),
     Signature(
-        r"not enough values to unpack \(expected 1, got 0\)",
-        "/_inductor/runtime/triton_heuristics.py",
-        ("run",),
-        "thread-bug",
-        ("caching-autotuner",),
-        "Another thread's compile emptied this kernel's launchers for a moment, to copy it into the cache.",
-        GUARD,
+        message=r"not enough values to unpack \(expected 1, got 0\)",
+        file="/_inductor/runtime/triton_heuristics.py",
+        functions=("run",),
+        shared="file",
+        verdict="thread-bug",
+        hazards=("caching-autotuner",),
+        reason="Another thread's compile emptied this kernel's launchers for a moment, to copy it into the "
+        "cache.",
+        advice=GUARD,
         common=True,
     ),
     Signature(
-        r"KeyError: 'custom'",
-        "/fx/traceback.py",
-        ("annotate",),
-        "thread-bug",
-        ("mask-vs-compile",),
-        "Another thread replaced the shared `current_meta` while this one was inside `annotate`.",
+        message=r"KeyError: 'custom'",
+        file="/fx/traceback.py",
+        functions=("annotate",),
+        shared="file",
+        verdict="thread-bug",
+        hazards=("mask-vs-compile",),
+        reason="Another thread replaced the shared `current_meta` while this one was inside `annotate`.",
         common=True,
     ),
     Signature(
-        r"'NoneType' object is not a mapping",
-        "/triton/runtime/autotuner.py",
-        (),
-        "thread-bug",
-        ("triton-autotuner",),
-        "Another thread left the same kernel, and cleared its arguments, while this one was autotuning it.",
-        GUARD,
+        message=r"'NoneType' object is not a mapping",
+        file="/triton/runtime/autotuner.py",
+        shared="file",
+        verdict="thread-bug",
+        hazards=("triton-autotuner",),
+        reason="Another thread left the same kernel, and cleared its arguments, while this one was "
+        "autotuning it.",
+        advice=GUARD,
         source="self.nargs",
         common=True,
     ),
     Signature(
-        r"_ensureCUDADeviceGuardSet> returned a result with an exception set"
+        message=r"_ensureCUDADeviceGuardSet> returned a result with an exception set"
         r"|Fatal Python error: Segmentation",
-        "/_subclasses/fake_tensor.py",
-        ("__enter__",),
-        "thread-bug",
-        ("device-guard",),
-        "The first thread to compile has exited, and freed the device guard that this compile uses.",
-        GUARD,
+        file="/_subclasses/fake_tensor.py",
+        functions=("__enter__",),
+        shared="function",
+        verdict="thread-bug",
+        hazards=("device-guard",),
+        reason="The first thread to compile has exited, and freed the device guard that this compile uses.",
+        advice=GUARD,
         common=True,
     ),
     Signature(
-        r"cannot schedule new futures after interpreter shutdown",
-        "/concurrent/futures/thread.py",
-        ("submit",),
-        "not-a-race",
-        (),
-        "The main thread had returned, so Python had begun to shut down. A compile needs a thread pool.",
-        "Join this thread before the main thread returns.",
+        message=r"cannot schedule new futures after interpreter shutdown",
+        file="/concurrent/futures/thread.py",
+        functions=("submit",),
+        verdict="not-a-race",
+        reason=(
+            "The main thread had returned, so Python had begun to shut down. A compile needs a thread pool."
+        ),
+        advice="Join this thread before the main thread returns.",
     ),
     Signature(
-        r"Kernel requires a runtime memory allocation, but no allocator was set",
-        "/triton/runtime/_allocation.py",
-        (),
-        "not-a-race",
-        (),
-        "Triton keeps its allocator for each thread, and this thread has none.",
-        "Call `triton.set_allocator` in each thread, such as in a pool's `initializer`.",
+        message=r"Kernel requires a runtime memory allocation, but no allocator was set",
+        file="/triton/runtime/_allocation.py",
+        verdict="not-a-race",
+        reason="Triton keeps its allocator for each thread, and this thread has none.",
+        advice="Call `triton.set_allocator` in each thread, such as in a pool's `initializer`.",
     ),
     Signature(
-        r"checkpoint: Unpack is being triggered for a tensor that was already",
-        "/utils/checkpoint.py",
-        (),
-        "not-a-race",
-        (),
-        "One backward pass read a checkpointed block's saved tensor twice.",
-        "Read `ctx.saved_tensors` only once in each custom backward.",
+        message=r"checkpoint: Unpack is being triggered for a tensor that was already",
+        file="/utils/checkpoint.py",
+        verdict="not-a-race",
+        reason="One backward pass read a checkpointed block's saved tensor twice.",
+        advice="Read `ctx.saved_tensors` only once in each custom backward.",
     ),
     Signature(
-        r"^AssertionError:?$",
-        "/_inductor/cudagraph_trees.py",
-        ("get_obj",),
-        "thread-bug",
-        ("cudagraph-tls",),
-        "CUDA graph trees keep their state on the thread that imported them, and this is another thread.",
-        GUARD,
+        message=r"^AssertionError:?$",
+        file="/_inductor/cudagraph_trees.py",
+        functions=("get_obj",),
+        shared="file",
+        verdict="thread-bug",
+        hazards=("cudagraph-tls",),
+        reason=(
+            "CUDA graph trees keep their state on the thread that imported them, and this is another thread."
+        ),
+        advice=GUARD,
         fixed_in=13,
         common=True,
     ),
 )
 ANY_MESSAGE = re.compile("|".join(known.message for known in SIGNATURES if not known.message.startswith("^")))
-# In these files any function may meet the shared state; in the next, only those that a signature names.
-_SHARED_FILES = (
-    "/autotuner.py",
-    "/triton_heuristics.py",
-    "/cudagraph_trees.py",
-    "/serialize.py",
-    "/traceback.py",
-)
-_PARTLY_SHARED_FILES = ("/_symbolic_trace.py", "/_config_module.py", "/fake_tensor.py")
 
 
-def sharing(path: str, function: str) -> tuple[str, ...]:
-    """The hazards whose shared state this code holds."""
+def sharing(frame: Frame) -> tuple[str, ...]:
+    """The hazards whose shared state the code of this `frame` holds."""
     for known in SIGNATURES:
-        if (known.file.endswith(_SHARED_FILES) and path.endswith(known.file)) or (
-            known.file.endswith(_PARTLY_SHARED_FILES) and known.raised_in(path, function)
-        ):
+        functions = known.functions if known.shared == "function" else ()
+        if known.shared and frame.is_in(known.file, *functions):
             return known.hazards
     return ()
 

@@ -8,11 +8,12 @@ frame is absent.
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from functools import cached_property
 
 from . import line_patterns as patterns
-from .line_patterns import Prefix
-from .signatures import ANY_MESSAGE, wrapped_in
+from .line_patterns import Frame, Prefix, Quote
+from .log_file import LogFile
+from .signatures import ANY_MESSAGE, VALUE_CHANGED, Signature, signature_of, wrapped_in
 
 MAX_TANGLED_TRACEBACKS = 500
 MAX_TANGLED_FRAMES = 20_000
@@ -20,26 +21,13 @@ MAX_GAP_LINES = 1000
 MAX_QUOTED_CHARACTERS = 400
 READ_AHEAD_LINES = 40
 _MESSAGE_LINES = 5
+_OVERFLOW = (
+    f"over {MAX_TANGLED_TRACEBACKS} tracebacks or {MAX_TANGLED_FRAMES} frames overlap, "
+    "so some were read as cut off"
+)
 
 
-class Quote(NamedTuple):
-    line: int
-    text: str
-
-
-@dataclass(eq=False, slots=True)
-class Frame:
-    path: str
-    function: str
-    quote: Quote
-    source: str = ""
-
-    def is_in(self, file: str, *functions: str) -> bool:
-        """Whether its path ends with `file`, and it runs one of the `functions`, if any are given."""
-        return self.path.endswith(file) and (not functions or self.function in functions)
-
-
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Traceback:
     prefix: Prefix
     line: int
@@ -54,22 +42,20 @@ class Traceback:
     # Frames are folded away, or belong to a chained traceback that has not come.
     has_gap: bool = False
     awaits_effect: bool = False
-    # Whether its lines kept one writer, by each measure of `Prefix.writer`.
-    steady: tuple[bool, ...] = (True, True)
-    shuffled: bool = False
+    # The measures of `Prefix.writer` by which all of its lines had one writer.
+    steady: Sequence[int] = (0, 1)
     # Those that were open when its header came.
-    interrupts: tuple["Traceback", ...] = ()
+    interrupts: Sequence["Traceback"] = ()
+
+    @cached_property
+    def signature(self) -> Signature | None:
+        """Which known failure it is. Ask only once it has ended."""
+        if any(frame.is_in("/torch/_guards.py", "create") for frame in self.frames):
+            return VALUE_CHANGED
+        return signature_of(self.exception.text) if self.exception else None
 
 
-class _ThreadName(NamedTuple):
-    prefix: Prefix
-    name: str
-
-
-_Prefixed = TypeVar("_Prefixed", Traceback, _ThreadName)
-
-
-def _closest(candidates: Sequence[_Prefixed], prefix: Prefix) -> _Prefixed:
+def _closest(candidates: list[Traceback], prefix: Prefix) -> Traceback:
     """The last candidate from the same writer, or else the last."""
     for measure in (0, 1):
         for candidate in reversed(candidates):
@@ -87,15 +73,14 @@ def _quote(number: int, text: str) -> Quote:
 class Assembler:
     """Takes lines through `feed`, and leaves finished tangles in `ready`."""
 
-    def __init__(self) -> None:
+    def __init__(self, log: LogFile) -> None:
+        self.log = log
         self.ready: list[list[Traceback]] = []
-        self.wanted_until = 0
-        self.first_overflow: int | None = None
         self._tangle: list[Traceback] = []
         self._open: list[Traceback] = []
         self._closed: list[Traceback] = []
         self._dumps: list[Traceback] = []
-        self._names: list[_ThreadName] = []
+        self._names: list[Traceback] = []  # so far, only their threads' names have come
         self._names_owed = 0
         self._last_name = ""
         self._frames = 0
@@ -109,12 +94,12 @@ class Assembler:
             self.finish()
         if len(self._tangle) >= MAX_TANGLED_TRACEBACKS or self._frames >= MAX_TANGLED_FRAMES:
             if self._open:
-                self.first_overflow = self.first_overflow or number
+                self.log.limits_hit.setdefault(_OVERFLOW, number)
                 self._may_start_midway = True
             self._end_tangle()
         if self._take_parts(number, line) or self._take_text(number, line):
             self._last_part = number
-            self.wanted_until = number + READ_AHEAD_LINES
+            self.log.read_to(number + READ_AHEAD_LINES)
 
     def finish(self) -> None:
         self._end_tangle()
@@ -124,15 +109,16 @@ class Assembler:
     def _end_tangle(self) -> None:
         self._accept_candidates()
         by_writer: dict[tuple[str, ...], list[Traceback]] = {}
-        measure = next((m for m in (0, 1) if all(each.steady[m] for each in self._tangle)), None)
+        measure = next((m for m in (0, 1) if all(m in each.steady for each in self._tangle)), None)
         for each in self._tangle:
             by_writer.setdefault(() if measure is None else each.prefix.writer[measure], []).append(each)
         self.ready += by_writer.values()
         self._tangle, self._open, self._closed, self._frames = [], [], [], 0
 
     def _accept_candidates(self) -> None:
-        for each in [each for each in self._open if each.candidate]:
-            self._close(each, each.candidate)
+        for each in self._open.copy():
+            if each.candidate:
+                self._close(each, each.candidate)
 
     def _take_parts(self, number: int, line: str) -> bool:
         parts = list(patterns.PART.finditer(line))
@@ -154,14 +140,15 @@ class Assembler:
         prefix = patterns.prefix_of(before)
         if self._names_owed and not before.endswith(" "):  # A prefix would end in a space.
             self._take_names(prefix, patterns.stray_thread_names(before, self._last_name))
-        for part, end in zip(parts, [*(part.start() for part in parts[1:]), len(line)], strict=True):
+        for part in parts:
             quote = _quote(number, part[0])
             match part.lastgroup:
                 case "header":
                     self._begin(prefix, number)
                 case "thread":
                     self._names_owed += 1
-                    glued = line[part.end() : end].partition("  ")[0].rstrip(":^~ ")[:200]
+                    to_next_part = patterns.PART.split(line[part.end() :], maxsplit=1)[0]
+                    glued = to_next_part.partition("  ")[0].rstrip(":^~ ")[:200]
                     self._take_names(prefix, patterns.split_thread_names(glued, self._names_owed))
                 case "frame" | "notebook_frame" | "cell":
                     path = part["path"] or part["notebook_path"] or "<cell>"
@@ -186,27 +173,28 @@ class Assembler:
 
     def _take_names(self, prefix: Prefix, names: list[str]) -> None:
         for name in names[: self._names_owed]:
-            self._names = [_ThreadName(prefix, name), *self._names[:MAX_TANGLED_TRACEBACKS]]
+            self._names = [Traceback(prefix, 0, thread=name), *self._names[:MAX_TANGLED_TRACEBACKS]]
             self._names_owed -= 1
             self._last_name = name
 
     def _begin(self, prefix: Prefix, number: int) -> None:
         self._accept_candidates()
-        begun = Traceback(prefix, number, has_header=True, lost_cause=self._link_without_cause)
         causes = [each for each in self._closed if each.awaits_effect]
         # Frames with no header are quoted in a message, unless the log starts within their traceback.
         if not causes and not any(each.has_header or self._may_start_midway for each in self._open):
             self._end_tangle()
             self._may_start_midway = False
+        begun = Traceback(
+            prefix, number, has_header=True, lost_cause=self._link_without_cause, interrupts=tuple(self._open)
+        )
         cause = _closest(causes, prefix) if causes else None
-        if cause and (cause.prefix.writer[1] == prefix.writer[1] or not cause.steady[1]):
+        if cause and (cause.prefix.writer[1] == prefix.writer[1] or 1 not in cause.steady):
             begun.cause, begun.thread, cause.awaits_effect = cause, cause.thread, False
         elif self._names:
             named = _closest(self._names, prefix)
             self._names.remove(named)
-            begun.thread = named.name
+            begun.thread = named.thread
         self._link_without_cause = False
-        begun.interrupts = tuple(self._open)
         self._tangle.append(begun)
         self._open.append(begun)
 
@@ -215,10 +203,7 @@ class Assembler:
             self._open.append(Traceback(prefix, number))
             self._tangle.append(self._open[0])
         owner = _closest(self._open, prefix)
-        if owner.prefix.writer != prefix.writer:
-            owner.steady = tuple(
-                owner.steady[m] and owner.prefix.writer[m] == prefix.writer[m] for m in (0, 1)
-            )
+        owner.steady = [m for m in owner.steady if owner.prefix.writer[m] == prefix.writer[m]]
         owner.prefix = prefix
         return owner
 
@@ -227,9 +212,6 @@ class Assembler:
         if not owner.has_header and owner.frames and owner.frames[0].quote.text == frame.quote.text:
             self._open.remove(owner)  # A filtered log shows the same frame once for each failure.
             owner = self._owner(prefix, frame.quote.line)
-        if owner.frames:
-            above = owner.frames[-1]
-            owner.shuffled |= frame.function == "_bootstrap_inner" or not (above.source or "<" in above.path)
         owner.frames.append(frame)
         owner.candidate = None
         self._frames += 1
@@ -243,7 +225,7 @@ class Assembler:
             self._dumps.remove(dump)
             self.ready.append([dump])
 
-    def _close(self, owner: Traceback, exception: Quote | None) -> None:
+    def _close(self, owner: Traceback, exception: Quote) -> None:
         owner.exception = exception
         self._open.remove(owner)
         self._closed.append(owner)
@@ -278,7 +260,7 @@ class Assembler:
 
     def _take_inside(self, owner: Traceback, number: int, line: str, start: int) -> bool:
         text = line[start:]
-        if ("py in " in line or "> in " in line) and (old := patterns.OLD_NOTEBOOK_FRAME.search(line)):
+        if " in " in line and (old := patterns.OLD_NOTEBOOK_FRAME.search(line)):
             frame = _frame(old[1], old[2].replace("<cell", "<module>"), _quote(number, old[0][:-1]))
             self._take_frame(patterns.prefix_of(line[: old.start()]), frame)
             return True
@@ -314,9 +296,9 @@ class Assembler:
             if before.endswith(('"', "'")) and (self._open or "raise " in before):
                 continue  # It is quoted in source code.
             named = patterns.EXCEPTION.match(line, start) or patterns.EXCEPTION_ANYWHERE.search(before)
-            begin = named.start() if named and not taken else message.start()
-            if message.end() - begin > MAX_QUOTED_CHARACTERS - 100:
-                begin = message.start()
+            begin = message.start()
+            if named and not taken and message.end() - named.start() <= MAX_QUOTED_CHARACTERS - 100:
+                begin = named.start()
             prefix = patterns.prefix_of(line[: start or begin])
             quote = Quote(number, line[begin : begin + MAX_QUOTED_CHARACTERS])
             typed = ": " in message[0] or bool(re.search(r"(?:Error|Unsupported): ", before[-40:]))
