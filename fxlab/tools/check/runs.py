@@ -40,6 +40,15 @@ STOP_SECONDS = 20  # from SIGTERM to SIGKILL
 IDLE_SECONDS, IDLE_CPU_SECONDS = 60, 1.0
 PROGRESS_SECONDS = 10
 STOPS = {"hang": "it hung", "idle": f"it hung: nothing ran for {IDLE_SECONDS} s. A server needs --seconds"}
+VARIABLES = {
+    "PYTHONFAULTHANDLER": "1",
+    "PYTHONUNBUFFERED": "1",
+    # A hit in either graph cache skips the trace, and so the race. The two runs share only kernels.
+    "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
+    "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
+}
+
+Tell = Callable[[str], None]
 
 
 def check(
@@ -54,7 +63,7 @@ def check(
     own_rng: bool = False,
     patches: Sequence[str] = (),
     accept: Sequence[str] = (),
-    tell: Callable[[str], None] | None = None,
+    tell: Tell | None = None,
 ) -> Results:
     """Run the job that `words` start, in `folder`, and judge it.
 
@@ -73,7 +82,7 @@ def check(
             raise FxlabError(
                 f"--accept takes no-overlap or KIND:FILE:LINE, not {rule!r}. Kinds: {', '.join(EXPLANATIONS)}"
             )
-    runner, job = runner_for(python=python), ["-m"] * is_module + words
+    runner, job = runner_for(python=python), shlex.join(["-m"] * is_module + words)
     search = os.pathsep.join([os.path.dirname(runner.python)] * bool(python) + os.get_exec_path())
     flags = {}
     if not guarded_only:
@@ -82,82 +91,71 @@ def check(
         flags["guarded"] = ["--own-rng"] * own_rng + [*patches]
     keep_output, tell = tell is not None, tell or (lambda _: None)
     twice = "twice: without fxlab's guard, and then with it. Whatever it does, it does twice"
-    tell(f"this runs `{shlex.join(job)}` {twice if len(flags) > 1 else 'once'}.")
-    variables = {"PATH": search, ACCEPT_VARIABLE: "\n".join(accept)}
+    tell(f"this runs `{job}` {twice if len(flags) > 1 else 'once'}.")
+    variables = {**VARIABLES, "PATH": search, ACCEPT_VARIABLE: "\n".join(accept)}
+    if "RANK" in os.environ:
+        variables["WORLD_SIZE"] = "1"  # this check is no rank of a larger job
     environment, start = runner.environment, time.perf_counter()
     with tempfile.TemporaryDirectory(prefix="fxlab-check-") as scratch:
+        variables |= {HOLD_VARIABLE: scratch, "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/cache"}
         runs = {}
         for number, (name, options) in enumerate(flags.items(), 1):
             # Only a run's end shows whether it was plain, or the job installed a guard of its own.
             tell(f"run {number} of {len(flags)} has begun")
             path = Path(scratch, f"run-{number}.json")
-            command = ["exec", "--record", str(path), *options, *(job if is_module else ["--", *job])]
-            run = _run(runner, command, path, folder, variables, seconds, tell)
+            command = ["exec", "--record", str(path), *options, "-m" if is_module else "--", *words]
+            how = {"command": command, "variables": variables, "folder": str(folder or ".")}
+            run = _run(runner, how, path, seconds, tell)
             is_plain = name == "as-is" and not as_is and not run["guards"]
             runs["plain" if is_plain else name] = run
-        about = {"job": shlex.join(job), "torch": environment["torch"], **verdicts.judge(runs, accept)}
-        if keep_output and (about["findings"] or about["errors"] or about["verdict"] == "fails-anyway"):
+        result = Result(job=job, torch=environment["torch"], **verdicts.judge(runs, accept))
+        if keep_output and (result.findings or result.errors or result.verdict == "fails-anyway"):
             kept = tempfile.mkdtemp(prefix="fxlab-output-")
             logs = [str(shutil.move(log, kept)) for log in Path(scratch).glob("*.log")]
             tell(f"the job's whole output is in {' and '.join(sorted(logs))}")
-    result = {**about, "seconds": round(time.perf_counter() - start, 1), "runs": runs}
+    result.update(seconds=round(time.perf_counter() - start, 1), runs=runs)
     return Results([result], environment=environment, header={"kind": "check"})
 
 
 def open_record(path: str | os.PathLike[str]) -> Results:
     """Open the saved check, or the record of `fxlab exec --watch`, at `path`."""
     stored = load(path)
+    if (kind := stored.header.get("kind")) not in ("check", "watch") or len(stored) != 1:
+        raise FxlabError(f"this holds {kind!r} results, not a check or a watch record")
     try:
-        children = of_children(Path(path), stored.header.get("run", "")).values()
-        result = verdicts.as_check(stored, [child[0] for child in children])
-        text.for_terminal(result)  # reads every part that a page or a notebook will
+        if kind == "watch":
+            stored[0] = verdicts.of_watch(stored.command, _with_children(stored, Path(path)))
+        text.for_terminal(stored[0])  # reads every part that a page or a notebook will
     except (AttributeError, LookupError, TypeError) as error:
         raise FxlabError(f"{path} is damaged, and cannot be read as a record: {summary(error)}") from error
-    return Results([result], environment=stored.environment, header=stored.header, recorded=True)
+    return stored
 
 
-def _run(
-    runner: Runner,
-    command: list[str],
-    path: Path,
-    folder: Path | None,
-    variables: dict[str, str],
-    seconds: float | None,
-    tell: Callable[[str], None],
-) -> Run:
-    mark = os.urandom(8).hex()
-    variables = {
-        HOLD_VARIABLE: mark,
-        **variables,
-        "PYTHONFAULTHANDLER": "1",
-        "PYTHONUNBUFFERED": "1",
-        # A hit in either graph cache skips the trace, and so the race. The two runs share only kernels.
-        "TORCHINDUCTOR_CACHE_DIR": str(path.parent / "cache"),
-        "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
-        "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
-    }
-    if "RANK" in os.environ:
-        variables["WORLD_SIZE"] = "1"  # this check is no rank of a larger job
-    arguments = {"command": command, "variables": variables, "folder": str(folder or os.getcwd())}
+def _with_children(first: Results, path: Path) -> list[Result]:
+    """The record of each of a job's processes, given the `first` one's, which is at `path`."""
+    return [first[0], *(each[0] for each in of_children(path, first.header.get("run", "")).values())]
+
+
+def _run(runner: Runner, how: dict[str, Any], path: Path, seconds: float | None, tell: Tell) -> Run:
+    """Run the job once. `how` has keeper.keep()'s arguments, and its record comes to `path`."""
     with runner.server(fresh=True) as server:
-        job = Job(server, "tools.check.keeper:keep", arguments, timeout=0)  # _wait decides
+        job = Job(server, "tools.check.keeper:keep", how, timeout=0)  # _wait decides
         try:
             stop = _wait(job, path, seconds, tell)
             stacks = _stacks(path)
             if stop:
-                _stop(job, mark, signal.SIGTERM)
+                _stop(job, path, signal.SIGTERM)
         except KeyboardInterrupt:
             tell(f"asking the job to stop. It has {STOP_SECONDS} s; press Ctrl-C again to kill it")
-            _stop(job, mark, signal.SIGINT)
+            _stop(job, path, signal.SIGINT)
             raise
         finally:
-            _stop(job, mark, signal.SIGKILL)
+            _stop(job, path, signal.SIGKILL)
         status, printed = job.read("exit") or job.read("status"), without_escape_codes(job.printed())
         log = shutil.move(job.folder / "log", path.with_suffix(".log"))
     if not path.exists():
         raise FxlabError(f"the job did not start: {printed.strip() or status}")
-    first = load(path)
-    processes = [first[0], *(each[0] for each in of_children(path, first.header["run"]).values())]
+    processes = _with_children(load(path), path)
     run = verdicts.summarise(processes)
     run.update(printed=printed[-4000:], stopped=stop == "time", hung=stop in ("hang", "idle"))
     # `ending` is in our own words, so it can be sent. `failure` also quotes the job.
@@ -193,12 +191,12 @@ def _add_finding(run: Run, kind: str, what: str) -> None:
     run["failures"].append({"kind": kind, "thread": "the job", "what": what, "raised": False})
 
 
-def _stop(job: Job, mark: str, number: int) -> None:
+def _stop(job: Job, path: Path, number: int) -> None:
     """Signal every process of the job, even those that have left its session, and give them time to end."""
     keeper = int(job.read("pid") or -1)
 
     def processes() -> set[int]:
-        return {*usage.family(keeper), *usage.started_with(f"{HOLD_VARIABLE}={mark}")} - {keeper}
+        return {*usage.family(keeper), *usage.started_with(f"{HOLD_VARIABLE}={path.parent}")} - {keeper}
 
     for pid in processes():
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -206,7 +204,7 @@ def _stop(job: Job, mark: str, number: int) -> None:
     wait_until(lambda: not processes(), STOP_SECONDS, poll=0.05)
 
 
-def _wait(job: Job, path: Path, seconds: float | None, tell: Callable[[str], None]) -> str:
+def _wait(job: Job, path: Path, seconds: float | None, tell: Tell) -> str:
     """Why the job has to be stopped: "time", "hang" or "idle". Nothing if it ended by itself."""
     end, cpu = time.monotonic() + (seconds or math.inf), deque[float](maxlen=IDLE_SECONDS)
     for elapsed in itertools.count(1):
@@ -215,17 +213,16 @@ def _wait(job: Job, path: Path, seconds: float | None, tell: Callable[[str], Non
         if _stacks(path):
             time.sleep(0.5)  # for the rest of them
             return "hang"
-        if path.with_suffix(
-            ".raised"
-        ).exists():  # other threads may wait for ever for the one that we stopped
+        if path.with_suffix(".raised").exists():  # others may wait for ever for the thread that we stopped
             end = min(end, time.monotonic() + STOP_SECONDS)
         if time.monotonic() > end:
             return "time"
         if elapsed % PROGRESS_SECONDS == 0:
             tell(f"it has gone on for {elapsed} s")
-        cpu.append(usage.cpu_seconds(int(job.read("pid") or -1)))
+        keeper = int(job.read("pid") or -1)
+        cpu.append(usage.cpu_seconds(keeper))
         if not seconds and len(cpu) == IDLE_SECONDS and max(cpu) - min(cpu) < IDLE_CPU_SECONDS:
-            os.killpg(int(job.read("pid")), signal.SIGURG)  # a watched process answers with its stacks
+            os.killpg(keeper, signal.SIGURG)  # a watched process answers with its stacks
             time.sleep(0.5)
             return "idle"
     return ""

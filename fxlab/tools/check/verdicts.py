@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ...errors import FxlabError
-from ...results import Result, Results
+from ...results import Result
 from ..exec.lost_pythons import HOW_IT_IS_LOST
 from ..triage.signatures import signature_of
 from ..watch.accepting import is_accepted
@@ -59,7 +58,8 @@ def summarise(processes: list[Result]) -> Run:
 
 def judge(runs: Runs, accept: Sequence[str] = ()) -> dict[str, Any]:
     """Judge the `runs`. Findings that match a rule in `accept` are listed, but do not count."""
-    first, last = _ends(runs)
+    in_order = list(runs.values())
+    first, last = in_order[0], in_order[-1]  # which may be the same
     findings, errors = [], []
     for name, run in runs.items():
         found = _findings(name, run, last if run is first else first)
@@ -67,9 +67,9 @@ def judge(runs: Runs, accept: Sequence[str] = ()) -> dict[str, Any]:
         others = [failure for failure in run["failures"] if failure not in found]
         errors += [each | {"is_unexplained": True} for each in _distinct(name, others)]
     counted = [each for each in findings if not each["accepted"]]
-    verdict, summary, advice = _verdict(counted, runs)
+    verdict, summary, advice = _verdict(counted, runs, first, last)
     # A job may prevent overlaps on purpose, but nobody means the check to miss a part of it.
-    accepted = verdict == "no-overlap" and verdict in accept and not _unseen(runs)
+    accepted = verdict == "no-overlap" and verdict in accept and not _unseen(first, last)
     if accepted:
         summary += " `--accept` lets this verdict pass."
     if counted != findings:
@@ -80,19 +80,19 @@ def judge(runs: Runs, accept: Sequence[str] = ()) -> dict[str, Any]:
         quoted = [f"The failure: {last['failure'] or first['failure']}"]
     elif errors:
         summary += " Errors that it cannot tie to a thread bug also ended some threads or tasks."
-    words = {"summary": summary, "detail": " ".join([summary, *quoted]), "advice": advice}
-    return {"verdict": verdict, "accepted": accepted, **words, "findings": findings, "errors": errors}
+    return {
+        "verdict": verdict,
+        "accepted": accepted,
+        "summary": summary,
+        "detail": " ".join([summary, *quoted]),
+        "advice": advice,
+        "findings": findings,
+        "errors": errors,
+    }
 
 
-def _ends(runs: Runs) -> tuple[Run, Run]:
-    """The first run and the last, which may be the same."""
-    in_order = list(runs.values())
-    return in_order[0], in_order[-1]
-
-
-def _verdict(findings: list[Finding], runs: Runs) -> Conclusion:
-    first, last = _ends(runs)
-    advice, unseen = advise(findings, runs), _unseen(runs)
+def _verdict(findings: list[Finding], runs: Runs, first: Run, last: Run) -> Conclusion:
+    advice, unseen = advise(findings, runs), _unseen(first, last)
     is_uncured = any(runs[finding["run"]] is last for finding in findings)
     if (last["failure"] and not first["failure"]) or (last["hung"] and not first["hung"]):
         summary = (
@@ -132,12 +132,11 @@ def _was_tried(finding: Finding, first: Run, guarded: Run) -> bool:
     return all(guarded[count] for count in ("processes", "threads", "spans", "overlaps") if first[count])
 
 
-def _unseen(runs: Runs) -> str:
+def _unseen(first: Run, last: Run) -> str:
     """What of the job the check could not see, as a sentence; or nothing."""
-    _, last = _ends(runs)
     if not last["processes"]:
         return "None of the job's Pythons was checked, or had the guard."
-    gaps = {f"a detector could not attach to {name}" for run in runs.values() for name in run["unattached"]}
+    gaps = {f"a detector could not attach to {name}" for name in first["unattached"] + last["unattached"]}
     if last["unreached"]:
         gaps.add("it started a Python that fxlab could not reach")
     return f"The check did not see all of the job: {'; '.join(sorted(gaps))}." if gaps else ""
@@ -205,18 +204,19 @@ def _distinct(name: str, failures: list[Finding]) -> list[Finding]:
     return list(distinct.values())
 
 
-def as_check(stored: Results, children: list[Result]) -> Result:
-    """A saved check as it is; a watch record in the same shape, though one unheld run earns no verdict."""
-    if stored.header.get("kind") not in ("check", "watch") or len(stored) != 1:
-        raise FxlabError(f"this holds {stored.header.get('kind')!r} results, not a check or a watch record")
-    if stored.header["kind"] == "check":
-        return stored[0]
-    run = summarise([stored[0], *children])
+def of_watch(command: str, processes: list[Result]) -> Result:
+    """The `processes` of a watched `command` in the shape of a check. One unheld run earns no verdict."""
+    run, first = summarise(processes), processes[0]
     name = "guarded" if run["guarded"] else "as-is" if run["guards"] else "plain"
     findings = _distinct(name, run["failures"])
     advice = advise(findings, {name: run})
     advice.append("A watch leaves overlaps to luck. For a verdict, run `fxlab check` on the job.")
-    about = {"job": stored.command, "torch": stored[0].torch, "detail": stored[0].detail}
     return Result(
-        about, verdict=f"watched: {stored[0].outcome}", advice=advice, findings=findings, runs={name: run}
+        job=command,
+        torch=first.torch,
+        detail=first.detail,
+        verdict=f"watched: {first.outcome}",
+        advice=advice,
+        findings=findings,
+        runs={name: run},
     )

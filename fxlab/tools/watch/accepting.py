@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Any
+
+from .messages import Failure
 
 ACCEPT_VARIABLE = "FXLAB_ACCEPT"  # how the rules reach the job's processes, one on each line
 
@@ -14,11 +15,11 @@ def place(line: str | None) -> str:
     return found[1] if found else ""
 
 
-def rule_for(finding: dict[str, Any]) -> str:
+def rule_for(finding: Failure) -> str:
     """Return the rule that accepts this `finding` alone, such as "seed-clash:train.py:12"."""
     return f"{finding['kind']}:{place(finding.get('line'))}"
 
 
-def is_accepted(finding: dict[str, Any], rules: Iterable[str]) -> bool:
+def is_accepted(finding: Failure, rules: Iterable[str]) -> bool:
     """Whether one of the `rules` matches the `finding`. A rule may have wildcards, or leave out the line."""
     return any(fnmatchcase(rule_for(finding), rule + line) for rule in rules for line in ("", ":*"))

@@ -10,7 +10,6 @@ import contextlib
 import functools
 import itertools
 import operator
-import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -40,7 +39,7 @@ class _Checkpoint:
 
     def __init__(self, inputs: Any) -> None:
         # On a GPU the report comes from autograd's thread, so the trainer is noted now.
-        self.trainer, self.stack = name_of(threading.current_thread()), own_stack()
+        self.trainer, self.stack = name_of(), own_stack()
         self.tolerance = TOLERANCE
         counts.update(checkpoints=bool(other_threads()))
         # Pause only where the block's tensors can be compared.

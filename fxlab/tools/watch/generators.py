@@ -28,20 +28,33 @@ from .shared_generators import NUMPY, PYTHON, Shared, note_who_runs, of_torch, t
 from .threads import Party, name_of, other_threads
 
 NAMES = {"cpu": "torch's", "cuda": "CUDA's", "python": "Python's", "numpy": "NumPy's"}
-TORCH_CALLS = {"get_state": "saved", "manual_seed": "seeded", "seed": "seeded", "set_state": "restored"}
-TORCH_CALLS["graphsafe_set_state"] = "restored"  # by a compiled checkpoint on a GPU
+TORCH_CALLS = {
+    "get_state": "saved",
+    "manual_seed": "seeded",
+    "seed": "seeded",
+    "set_state": "restored",
+    "graphsafe_set_state": "restored",  # by a compiled checkpoint on a GPU
+}
 NUMPY_CALLS = {"get_state": "saved", "seed": "seeded", "set_state": "restored"}
 PYTHON_CALLS = {"getstate": "saved", "seed": "seeded", "setstate": "restored"}
-WRAPPERS = ("contextlib.", "torch._compile.", "torch._dynamo.eval_frame.")  # dynamo wraps torch.manual_seed
-GO_BETWEENS = (f"{__package__}.", "torch.random.", "torch.cuda.", "random.", *WRAPPERS)
+GO_BETWEENS = (
+    "torch.random.",
+    "torch.cuda.",
+    "random.",
+    "contextlib.",
+    "torch._compile.",  # dynamo wraps torch.manual_seed
+    "torch._dynamo.eval_frame.",
+)
 COMPILERS = ("torch._dynamo", "torch._inductor", "torch._functorch")
 
 
 def _caller() -> str:
     """The module that asked for the save or the write."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if not is_fxlabs(frame.f_code.co_filename))
-    modules = (str(frame.f_globals.get("__name__")) for frame in frames)
-    return next((name for name in modules if not f"{name}.".startswith(GO_BETWEENS)), "")
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = str(frame.f_globals.get("__name__"))
+        if not (is_fxlabs(frame.f_code.co_filename) or f"{module}.".startswith(GO_BETWEENS)):
+            return module
+    return ""
 
 
 class _Mine(threading.local):
@@ -148,7 +161,7 @@ def _after_write(shared: Shared, verb: str) -> None:
         watcher.report(kind, what, generator="cpu")
     elif other := other or shared.pause(verb):
         what = f"{verb} {NAMES[shared.name]} random generator while another thread was using it"
-        where = {"thread": name_of(threading.current_thread()), "line": own_line(), **other}
+        where = {"thread": name_of(), "line": own_line(), **other}
         # A seed for a generator that nobody draws from does no harm, so the report waits for a draw.
         shared.unproven.append(lambda: watcher.report(kind, what, generator=shared.name, **where))
         shared.look()

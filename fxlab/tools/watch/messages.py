@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from traceback import FrameSummary
 from typing import Any
 
 from ...results.privacy import without_escape_codes
+from ...results.timeline import Event
 from .call_sites import TORCH
+
+Failure = dict[str, Any]  # as docs/commands.md describes it
 
 EVENTS_SHOWN = 16
 NO_TORCH = "torch was never imported here, so nothing was guarded or watched"
@@ -20,21 +23,21 @@ def say(text: str) -> None:
     sys.stderr.write("".join(f"fxlab watch: {line}\n" for line in without_escape_codes(text).splitlines()))
 
 
-def headline(failure: dict[str, Any], alone: bool = False) -> str:
+def headline(failure: Failure, alone: bool = False) -> str:
     happened = f"{failure['thread']} {failure['what'].rstrip('.')}"
     culprit, activity = failure.get("culprit"), failure.get("culprit_was_in")
     if failure.get("other"):
         return f"{happened}. The other thread was {failure['other']}."
-    if alone or (culprit is None and failure["kind"] != "error"):
+    if alone or (not culprit and failure["kind"] != "error"):
         return f"{happened}."
-    if culprit is None:
+    if not culprit:
         return f"{happened}. No other thread was compiling or tracing at the time."
     if failure.get("culprit_had_finished"):
         return f"{happened}. Just before, {culprit} had finished: {activity}."
     return f"{happened}. At that moment {culprit} was in: {activity}."
 
 
-def failure(found: dict[str, Any], stack: Sequence[FrameSummary], events: list[dict[str, Any]]) -> str:
+def failure(found: Failure, stack: Sequence[FrameSummary], events: Iterable[Event]) -> str:
     lines = [headline(found), *[f"  At {found['line']}"] * bool(found["line"])]
     if not found["raised"] and not stack:
         return "\n".join(lines)
@@ -48,6 +51,6 @@ def failure(found: dict[str, Any], stack: Sequence[FrameSummary], events: list[d
     lines.append("  Timeline:")
     lines += [
         f"    {event['t']:9.3f} s  {event['thread']:<14} {event['kind']:<5} {event['what']}"
-        for event in events[-EVENTS_SHOWN:]
+        for event in list(events)[-EVENTS_SHOWN:]
     ]
     return "\n".join(lines)

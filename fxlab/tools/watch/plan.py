@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ...errors import FxlabError, file_errors
 
 PLAN_VARIABLE = "FXLAB_EXEC"
-HOLD_VARIABLE = "FXLAB_HOLD"  # set by `fxlab check`, to a value that marks the run's processes
+HOLD_VARIABLE = "FXLAB_HOLD"  # set by `fxlab check`, to a folder's path, which marks the run's processes
 BOOT = str(Path(__file__).parent.parent / "exec" / "boot")
 
 unreached: list[str] = []  # the commands of the Pythons that the plan could not reach

@@ -61,9 +61,8 @@ def _is_alive(pid: int) -> bool:
 class Record(Endings):
     def __init__(self, plan: Plan, command: list[str], is_child: bool) -> None:
         self.plan, self.first = plan, Path(plan.record or "")
-        self.command = shlex.join(
-            ["fxlab", "exec", "--watch", *["--no-guard"] * (not plan.guarded), *command]
-        )
+        launcher = "fxlab exec --watch" if plan.guarded else "fxlab exec --watch --no-guard"
+        self.header = {"kind": "watch", "command": f"{launcher} {shlex.join(command)}", "run": plan.run}
         super().__init__(is_child)
         if is_child:
             self.save()
@@ -75,7 +74,7 @@ class Record(Endings):
         super().begin(is_child)
         self.path = self.first.with_stem(f"{self.first.stem}.pid{os.getpid()}") if is_child else self.first
         self.timeline = Timeline(limit=MAX_EVENTS)
-        self.failures: list[dict[str, Any]] = []
+        self.failures: list[messages.Failure] = []
         self.tracebacks: dict[str, str] = {}  # by thread
         self.over_limit: list[str] = []
         self._next_save, self._saving = 0.0, threading.RLock()  # 0 until there is a file
@@ -83,9 +82,8 @@ class Record(Endings):
     def save(self, now: bool = True) -> None:
         """Write the record: `now`, or else only if that has not been done for a while."""
         if now or self.timeline.now() >= self._next_save:
-            with contextlib.suppress(
-                FxlabError, OSError
-            ):  # a full disk must not fail the run; finish() says so
+            # A full disk must not fail the run. finish() says so.
+            with contextlib.suppress(FxlabError, OSError):
                 if self.is_child:
                     self.mark_sigterm_in(_sigterm_marker(self.path))
                 self._write(finished=False)
@@ -121,8 +119,7 @@ class Record(Endings):
             result.update(_outcome(result, self.status if finished else UNFINISHED))
             if children:
                 self._answer_for(children, result)
-            header = {"kind": "watch", "command": self.command, "run": self.plan.run}
-            Results([result], environment=environment, header=header).save(self.path)
+            Results([result], environment=environment, header=self.header).save(self.path)
             self._next_save = self.timeline.now() + SAVE_EVERY_SECONDS
 
     def _hear_of_children(self, result: Result, finished: bool) -> dict[str, Results]:
@@ -145,13 +142,14 @@ class Record(Endings):
 
     def _answer_for(self, children: dict[str, Results], result: Result) -> None:
         """Give the first process's `result` the job's worst outcome, and the guard only if all had it."""
-        outcomes = [(child.outcome, f"in {name}: {child.detail}") for name, (child,) in children.items()]
-        if result.detail != messages.NO_TORCH:  # a process that only supervises needs no torch
-            outcomes.insert(0, (result.outcome, result.detail))
-        result["outcome"], result["detail"] = min(outcomes, key=lambda pair: WORST_FIRST.index(pair[0]))
-        is_guarded = result.remedy == "guard" if result.torch else self.plan.guarded
-        all_are_guarded = is_guarded and all(child.remedy == "guard" for (child,) in children.values())
-        result["remedy"] = "guard" if all_are_guarded else "none"
+        if not result.torch:  # a process that only supervises needs no torch
+            result["remedy"] = "guard" if self.plan.guarded else "none"
+        for name, (child,) in children.items():
+            is_worse = WORST_FIRST.index(child.outcome) < WORST_FIRST.index(result.outcome)
+            if is_worse or result.detail == messages.NO_TORCH:
+                result.update(outcome=child.outcome, detail=f"in {name}: {child.detail}")
+            if child.remedy != "guard":
+                result["remedy"] = "none"
 
 
 def _outcome(seen: Result, status: object) -> dict[str, str]:
@@ -165,7 +163,7 @@ def _outcome(seen: Result, status: object) -> dict[str, str]:
         (status is UNFINISHED, "killed", "the record ends here: the script was killed, or is still running"),
         (status and not is_stopped and cut(repr(status), 2000), "crash", "the script exited with {}"),
         (seen.dead_children, "killed", "{[0]}"),
-        (seen.failures or seen.over_recompile_limit, "uncompiled", "some calls silently ran in eager mode"),
+        (seen.failures, "uncompiled", "some calls silently ran in eager mode"),
         (seen.unreached, "invalid", "it started a Python that fxlab could not reach: {[0]}"),
         (seen.unattached, "invalid", "a detector could not attach to {[0]}"),
         (not seen.torch, "invalid", messages.NO_TORCH),

@@ -56,7 +56,7 @@ class _Setting:
         before = self.read()
         result = original(*args, **kwargs)
         after, change = self.read(), getattr(self.mine, "change", None)
-        me = {"other": name_of(threading.current_thread()), "other_line": own_line()}
+        me = {"other": name_of(), "other_line": own_line()}
         overwritten = None  # the thread whose change this write undoes or revives
         if _is_write_back():
             overwritten = self.last_writer

@@ -18,8 +18,9 @@ _names: weakref.WeakKeyDictionary[threading.Thread, str] = weakref.WeakKeyDictio
 namesakes: Counter[str] = Counter()  # how many of the threads that we have named had each name
 
 
-def name_of(thread: threading.Thread) -> str:
-    """Some pools give all their threads one name, so later ones get a number."""
+def name_of(thread: threading.Thread | None = None) -> str:
+    """Name this `thread`, or else the current one. Some pools use one name, so later threads get a number."""
+    thread = thread or threading.current_thread()
     if thread not in _names:
         namesakes[thread.name] += 1
         number = namesakes[thread.name]

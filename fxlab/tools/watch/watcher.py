@@ -49,7 +49,7 @@ def _hear_uncaught_error() -> None:
 
 
 def note(what: str, kind: str = "mark", thread: threading.Thread | None = None, **more: Any) -> None:
-    record.timeline.note(what, kind, thread=name_of(thread or threading.current_thread()), **more)
+    record.timeline.note(what, kind, thread=name_of(thread), **more)
 
 
 @contextlib.contextmanager
@@ -116,9 +116,9 @@ def report(
     span = None if holder is None else spans.of_another_thread(holder)
     # A known race's error shows that the span was open when it was raised. Any other may have come later.
     open_span = span if span and (holder or span.ended == math.inf) else None
-    failure: dict[str, Any] = {
+    failure = {
         "kind": kind,
-        "thread": name_of(threading.current_thread()),
+        "thread": name_of(),
         "what": what,
         "line": own_line(traceback.extract_tb(error.__traceback__ if error else None)),
         "submitted_at": task.submitted_at,
@@ -143,7 +143,7 @@ def report(
             failure["error"] = summary(error)
             record.tracebacks[failure["thread"]] = cut("".join(traceback.format_exception(error)))
         record.failures.append(failure)
-        messages.say(messages.failure(failure, span.stack if span else [], [*record.timeline.events]))
+        messages.say(messages.failure(failure, span.stack if span else [], record.timeline.events))
         if len(alike) + 1 == MAX_FAILURES:
             messages.say(f"{MAX_FAILURES} like this so far; later ones are only counted")
         record.save()
