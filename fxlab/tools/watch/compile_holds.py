@@ -41,13 +41,16 @@ def listen() -> None:
     wrap(_symbolic_trace, "_patch_wrapped_functions", _then_hold)
     wrap(OutputGraph, "call_user_compiler", _then_hold)
     insert(*COMPILE_WRAPPER, "_watch_turn('calls a compiled function')\n...", _watch_turn=take_turn)
+    # The guard makes a call wait for an export between these two, so only the second may look at weights.
     insert(
         "torch.nn.modules.module",
         "Module._wrapped_call_impl",
-        "if not _watch_in_dynamo(): _watch_called(self)\n...",
+        "if not _watch_in_dynamo(): _watch_turn('calls a module')\n...",
         _watch_in_dynamo=torch.compiler.is_dynamo_compiling,
-        _watch_called=_module_called,
+        _watch_turn=take_turn,
     )
+    calling = "if not _watch_in_dynamo(): _watch_called(self)\n..."
+    insert("torch.nn.modules.module", "Module._call_impl", calling, _watch_called=_module_called)
     _start_watchdog()
     os.register_at_fork(after_in_child=lambda: _start_watchdog(forked=True))
 
@@ -68,7 +71,6 @@ def _note_beside(what: str, thread: threading.Thread) -> None:
 
 
 def _module_called(module: torch.nn.Module) -> None:
-    take_turn("calls a module")
     if spans.by_thread and not spans.mine() and not active_fake_mode():
         weights = [*module._parameters.values(), *module._buffers.values()]
         if any(isinstance(weight, FakeTensor) for weight in weights):
