@@ -14,7 +14,7 @@ SHELL_SUFFIXES = (".sh", ".bash")
 
 def command_line(words: list[str]) -> list[str] | None:
     """What to execute for these words, or None if the first is a Python script."""
-    program, arguments = words[0], words[1:]
+    program, *arguments = words
     # Like an activated environment, but PATH comes first, as it does in the user's shell.
     installed = shutil.which(program) or shutil.which(program, path=os.path.dirname(sys.executable))
     if os.path.isfile(program):

@@ -59,29 +59,21 @@ class Hangs:
     def _end(self) -> Iterator[Line]:
         if self._inside and not self._is_fatal:
             thread, (line, _) = next(iter(self._inside.items()))
-            reason = (
-                f"{len(self._inside)} of the threads stood inside a compile or a trace when these stacks "
-                "were taken. That is a deadlock, unless the compile was only slow."
+            hang = Finding(
+                file=self.log.path,
+                line=line,
+                thread=thread or None,
+                verdict="inconclusive",
+                hazards=self._hazards,
+                error="hang",
+                reason=f"{len(self._inside)} of the threads stood inside a compile or a trace when these "
+                "stacks were taken. That is a deadlock, unless the compile was only slow.",
+                evidence=tuple(f"{number}: {text}" for number, text in self._inside.values()),
+                advice="Take the stacks again a minute later. If they are the same, see what the compile "
+                "waits for, such as another thread's import, and run `fxlab check`. "
+                f"If the whole process is frozen: {GUARD}",
             )
-            advice = (
-                "Take the stacks again a minute later. If they are the same, see what the compile waits for, "
-                "such as another thread's import, and run `fxlab check`. "
-                f"If the whole process is frozen: {GUARD}"
-            )
-            evidence = tuple(f"{number}: {text}" for number, text in self._inside.values())
-            self.findings.append(
-                Finding(
-                    self.log.path,
-                    line,
-                    thread or None,
-                    "inconclusive",
-                    self._hazards,
-                    "hang",
-                    reason,
-                    evidence,
-                    advice,
-                )
-            )
+            self.findings.append(hang)
         else:
             yield from self._timeout
         self._begin()
