@@ -215,6 +215,24 @@ def test_children_are_guarded_and_have_records_and_their_parent_answers_for_them
     assert open_record(tmp_path / "r.json")[0].runs["guarded"]["spans"] == 2
 
 
+def test_a_spawned_child_can_return_an_object_of_a_watched_scripts_own_class(script, tmp_path):
+    job = script("""
+        import multiprocessing
+        class Thing: pass
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(type(pool.apply_async(Thing).get(60)) is Thing)
+    """)
+    assert fxlab("exec", "--record", tmp_path / "r.json", job).stdout == "True\n"
+
+
+def test_a_job_that_runs_exec_in_its_own_process_stays_watched(script, tmp_path):
+    job = script("import torch; torch.compile(lambda x: x + 1, backend='eager')(torch.ones(1))")
+    fxlab("exec", "--no-guard", "--record", tmp_path / "r.json", "-m", "fxlab", "exec", job)
+    (result,) = open_record(tmp_path / "r.json")
+    assert (result.verdict, result.runs["guarded"]["spans"] > 0) == ("watched: ok", True)
+
+
 def test_a_record_claims_nothing_about_what_it_did_not_see(script, tmp_path):
     def record(text):
         fxlab("exec", "--record", tmp_path / "r.json", script(text))

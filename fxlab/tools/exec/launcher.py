@@ -55,6 +55,7 @@ def launch(
     once_torch_is_imported(lambda: patch_torch(plan, watched))
     previous_main = sys.modules["__main__"]  # noqa: F841 - its globals must outlive this call
     main = sys.modules["__main__"] = ModuleType("__main__")
+    sys.modules["__mp_main__"] = main  # multiprocessing sets this on import, which the watcher has done
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.argv = words
     try:
