@@ -18,7 +18,7 @@ import torch
 from torch.utils import checkpoint
 from torch.utils._pytree import tree_leaves
 
-from ...guard.services.draws import as_bytes
+from ...guard.services.draws import NON_REENTRANT, as_bytes
 from . import patching, spans, watcher
 from .call_sites import own_stack, users_line
 from .installed_guard import is_patched
@@ -141,10 +141,8 @@ def _describing(frame: Any, restores: bool, inputs: Any) -> Any:
 
 def listen() -> None:
     insert = functools.partial(patching.insert, checkpoint.__name__)
-    name = "_checkpoint_without_reentrant_generator"
-    name += "_impl" * hasattr(checkpoint, f"{name}_impl")
     insert(
-        name,
+        NON_REENTRANT,
         "_watch_describing(..., preserve_rng_state, args)",
         at="_CheckpointFrame(",
         _watch_describing=_describing,

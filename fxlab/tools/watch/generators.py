@@ -19,7 +19,8 @@ from typing import Any
 
 import torch
 
-from ...guard.services.draws import as_bytes
+from ...guard.services.draws import as_bytes, in_function_forward
+from ...guard.services.threads import NO_BACKWARD, backward_pass
 from . import patching, spans, watcher
 from .call_sites import is_fxlabs, own_line
 from .installed_guard import installed_guard, is_patched
@@ -121,7 +122,7 @@ def _heard(shared: Shared, verb: str, caller: str) -> None:
         _in_compile(shared, verb)
     elif caller == "torch.utils.checkpoint":
         pass  # it saves and restores whether or not its block draws, so checkpoints.py judges the harm
-    elif _is_in_a_checkpoint():
+    elif in_function_forward() or backward_pass() != NO_BACKWARD:
         _in_checkpoint(shared, verb)
     elif verb == "saved":
         _mine.since_save[shared] = shared.pause(verb)
@@ -177,12 +178,6 @@ def around_hold(span: spans.Span, wait: Callable[[], None]) -> None:
     used = [shared for shared in saved if shared.look() != before[shared]]
     span.beside.update(used)
     _mine.in_compile = dict.fromkeys(used, who_ran())
-
-
-def _is_in_a_checkpoint() -> bool:
-    """Whether this is a backward pass, or a Function's forward, which turns forward-mode gradients off."""
-    in_forward = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return in_forward or torch._C._current_graph_task_id() != -1
 
 
 def listen_without_pauses() -> None:

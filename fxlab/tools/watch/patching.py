@@ -13,7 +13,6 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 from ...guard.editing.edits import Attribute, Edits
 from ...guard.editing.errors import CannotApply
-from ...guard.editing.templates import BODY
 from .record import unattached
 
 COMPILE_WRAPPER = "torch._dynamo.eval_frame", "_TorchDynamoContext.__call__.<locals>.compile_wrapper"
@@ -49,17 +48,17 @@ def wrapped(listener: Callable[..., Any], original: Any) -> Any:
     return functools.wraps(original)(through)
 
 
-def insert(module: str, function: str, code: str, at: str = BODY, **hooks: Any) -> None:
+def insert(module: str, function: str, code: str, at: str = "", **hooks: Any) -> None:
     """Put a listener into one of torch's functions, in place.
 
-    The `code` replaces what `at` finds, as in guard/editing/templates.py. The `hooks` become globals of the
-    `module`.
+    The `code` replaces what `at` finds, or else the whole body, as in guard/editing/templates.py. The `hooks`
+    become globals of the `module`.
     """
 
     def apply(edits: Edits) -> None:
         def once_imported(found: Any) -> None:
             vars(found).update(hooks)
-            edits.rewrite(found, function, {at: code})
+            edits.rewrite(found, function, {at: code} if at else code)
 
         edits.once_imported(module, once_imported)
 
