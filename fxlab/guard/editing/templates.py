@@ -17,6 +17,8 @@ Change = str | dict[str, str]
 MATCHED = (ast.Attribute, ast.Assign, ast.AugAssign, ast.Delete, ast.Global, ast.Return)
 # Each copy of the guard has a global of its own, such as _fxlab_guard.
 GLOBAL = "_" + __name__.removesuffix(".editing.templates").replace(".", "_").lstrip("_")
+# A __del__ may run edited code as Python exits, when the globals of modules have become None.
+IS_LOADED = "_guard is not None and _guard.in_dynamo is not None"
 
 # Ctrl-C can land at any call, even that of end(), and a `with` statement would then never end the scope.
 SCOPED = """\

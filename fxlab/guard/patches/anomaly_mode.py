@@ -9,7 +9,6 @@ Assumes: autograd numbers each thread's nodes in the order in which they are mad
 import bisect
 import contextlib
 import threading
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +17,7 @@ from torch._functorch._aot_autograd import graph_capture_wrappers, logging_utils
 from torch.fx import interpreter, traceback
 
 from ..editing.edits import Edits
+from ..services.warning import show
 
 
 class _Lines(threading.local):
@@ -52,7 +52,7 @@ def recording_lines() -> Iterator[None]:
         if _lines.yet_to_run:  # anomaly mode gives this warning when a backward fails, so we do too
             name, stack = _lines.yet_to_run[max(_lines.yet_to_run)]
             said = f"Error detected in {name}. Traceback of forward call that caused the error:\n"
-            warnings.warn(said + "".join(stack), UserWarning, stacklevel=1)
+            show(UserWarning(said + "".join(stack)))
         raise
     finally:
         _lines.marks, _lines.yet_to_run = outer, {}
@@ -72,7 +72,7 @@ def stack_of(node: Any) -> list[str]:
     index = bisect.bisect_right(_lines.marks, number, key=lambda mark: mark[0])
     stack = _lines.marks[min(index, len(_lines.marks) - 1)][1]
     if node.next_functions:
-        yet_to_run[number] = node.name(), stack
+        yet_to_run[number] = type(node).__name__, stack  # name() may be an attribute of the user's
 
         def has_run(*gradients: object) -> None:
             yet_to_run.pop(number, None)

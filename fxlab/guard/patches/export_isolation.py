@@ -26,7 +26,7 @@ from torch.export import _trace
 from torch.nn.modules import module as nn_module
 
 from ..editing.edits import Edits
-from ..editing.templates import inside
+from ..editing.templates import IS_LOADED, inside
 from ..services import hand_overs, threads
 from ..services.scopes import Scope, new_list
 from ..services.turns import Turn
@@ -41,9 +41,10 @@ USES = (
 )
 # This loop goes just before each read of a weight, so that no export can begin in between. in_dynamo() is
 # true while dynamo traces these methods, whose graphs must not depend on whether an export is under way.
-WAITING = """\
-while not _guard.in_dynamo() and _guard.export_isolation.exports and _guard.export_isolation.wait({}): pass
-"""
+WAITING = (
+    f"while {IS_LOADED} and not _guard.in_dynamo() "
+    "and _guard.export_isolation.exports and _guard.export_isolation.wait({}): pass\n"
+)
 # A loop over parameters() may be halfway when an export begins, so it looks again before each weight.
 STEPS = {
     "members = get_members_fn(module)": "...\n{}",
@@ -129,7 +130,7 @@ class Export(Scope):
 
     def add_properties(self) -> None:
         for cls, name in self.containers:
-            setattr(cls, name, _WaitingProperty(name))
+            setattr(cls, name, _WaitingProperty(cls, name))
 
     def remove_properties(self) -> None:
         for cls, name in self.containers:
@@ -156,29 +157,31 @@ class WithoutProperties(Scope):
 class _WaitingProperty:
     """Stands on a class for a list or a dict that its instances have, and is otherwise not to be seen."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, owner: type, name: str) -> None:
+        self.owner = owner
         self.name = name
 
     def __get__(self, module: Any, cls: type) -> Any:
         if _is_exported_elsewhere(module):
             Turn().wait()  # a list holds no fake weights, so its reader goes on if this wait gives up
-        return self._attributes(module)[self.name]
+        if module is not None and self.name in vars(module):
+            return vars(module)[self.name]
+        further: Any = super(self.owner, cls if module is None else module)  # such as a subclass's mixin
+        return getattr(further, self.name)
 
     def __set__(self, module: Any, value: Any) -> None:
         vars(module)[self.name] = value
 
     def __delete__(self, module: Any) -> None:
-        del self._attributes(module)[self.name]
-
-    def _attributes(self, module: Any) -> dict[str, Any]:
-        if module is None or self.name not in vars(module):
+        if self.name not in vars(module):
             raise AttributeError(self.name)
-        return vars(module)
+        del vars(module)[self.name]
 
 
 def without_properties(cls: type, names: list[str]) -> list[str]:
-    """Return those of the `names` that dir(cls) would list on plain torch."""
-    return [name for name in names if type(inspect.getattr_static(cls, name, None)) is not _WaitingProperty]
+    """Return those of the `names` that dir(cls) lists on plain torch. hasattr() looks past our properties."""
+    ours = [name for name in names if type(inspect.getattr_static(cls, name, None)) is _WaitingProperty]
+    return [name for name in names if name not in ours or hasattr(cls, name)]
 
 
 def _is_exported_elsewhere(module: Any) -> bool:

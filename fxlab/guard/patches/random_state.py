@@ -8,6 +8,7 @@ Change: once other threads exist, a compile draws from a private copy of torch's
 Assumes: beside other threads, a compile draws from Python's generator only in those steps.
 """
 
+import copyreg
 import functools
 import random
 import sys
@@ -56,6 +57,9 @@ def apply(edits: Edits) -> None:
         edits.rewrite(module, function, inside("random_state.Redirecting()", "_redirecting"))
     # Such a step may start another compile, in which dynamo must see the real functions again.
     edits.listen(compiles.around_compile, functools.partial(Redirecting, is_on=False))
+    # Cloudpickle knows a module by its exact class, so it needs telling how to send this one.
+    edits.on_undo(lambda: copyreg.dispatch_table.pop(_RandomModule, None))
+    copyreg.dispatch_table[_RandomModule] = lambda _: (__import__, ("random",))
     # Dynamo itself calls one of `random`'s functions for an example value, and reads its state.
     edits.rewrite(
         user_defined, "call_random_fn", {"fn(": "_guard.random_state.on_the_copy(fn)(*args, **kwargs)"}
@@ -134,7 +138,7 @@ class Redirecting(Scope):
     def __init__(self, is_on: bool = True) -> None:
         self.copy = _python_copy() if is_on else None
         self.changes_anything = bool(self.copy or Redirecting.mine())
-        self.borrowers: dict[int, dict[str, Any]] = {}  # by id, the globals of code that got a stand-in
+        self.module_count = len(sys.modules)
 
     def begin(self) -> None:
         if self.changes_anything:
@@ -145,11 +149,16 @@ class Redirecting(Scope):
         super().end()
         if self.changes_anything:
             _switch()
-        # `from random import random` has kept a stand-in, which dynamo would not know for that function.
-        for namespace in self.borrowers.values():
-            for name, value in namespace.copy().items():
-                if type(value) is _StandIn:
-                    namespace[name] = vars(random)[value.args[0]]
+        if self.copy and len(sys.modules) != self.module_count:
+            _take_stand_ins_back()
+
+
+def _take_stand_ins_back() -> None:
+    """A new module's `from random import random` has kept a stand-in, which dynamo would not recognise."""
+    for module in sys.modules.copy().values():
+        for name, value in vars(module).copy().items() if type(module) is ModuleType else ():
+            if type(value) is _StandIn:
+                setattr(module, name, vars(random)[value.args[0]])
 
 
 def _switch() -> None:
@@ -172,10 +181,8 @@ class _RandomModule(ModuleType):
 
     def __getattribute__(self, name: str) -> Any:
         found = super().__getattribute__(name)
-        if name in FUNCTIONS and getattr(found, "__self__", None) is PYTHONS and (step := Redirecting.mine()):
-            namespace = sys._getframe(1).f_globals
-            step.borrowers[id(namespace)] = namespace
-            return _StandIn(_call, name)
+        if name in FUNCTIONS and getattr(found, "__self__", None) is PYTHONS and Redirecting.mine():
+            return _StandIn(_call, name)  # not the copy's own method, which the caller might keep
         return found
 
 

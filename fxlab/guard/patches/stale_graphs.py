@@ -216,6 +216,8 @@ def take(value: Any) -> Snapshot:
     if issubclass(kind, CONTAINERS):
         base: Any = next(base for base in (collections.OrderedDict, *CONTAINERS) if issubclass(kind, base))
         items = list(base.__iter__(value))
+        if kind is dict and "__builtins__" in value:  # globals, to which dynamo adds names of its own
+            items = [key for key in items if not (type(key) is str and key.startswith(("__", "_dynamo")))]
     elif issubclass(kind, torch.Tensor):
         with torch._C.DisableTorchFunction():
             properties = value.dtype, value.device, value.requires_grad, torch._C._dispatch_keys(value)

@@ -15,16 +15,13 @@ from concurrent.futures import thread as executor
 from typing import Any
 
 from ..editing.edits import Edits
+from ..editing.templates import IS_LOADED
 from . import threads
 
 # By the key that its value gets in the context: a function of the work. It returns None to add nothing.
 listeners: dict[object, Callable[[object], object]] = {}
 # With no listener, handing over calls nothing. Dynamo is not to see the calls either.
-# A __del__ may use a queue as Python exits, when the globals of modules have become None.
-IF_HEARD = (
-    "if _guard and _guard.hand_overs and _guard.hand_overs.listeners and not _guard.in_dynamo(): "
-    "_guard.hand_overs."
-)
+IF_HEARD = f"if {IS_LOADED} and _guard.hand_overs.listeners and not _guard.in_dynamo(): _guard.hand_overs."
 
 # Contexts that wait in a queue, by its id and then the item's. They are kept here, and not on the queue,
 # so that it can be copied and pickled as ever.

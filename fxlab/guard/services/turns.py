@@ -58,7 +58,10 @@ class Turn(Scope):
         if not self.is_running:
             return False
         self.still_since = since = self.still_since or time.monotonic()
-        return time.monotonic() - since > (BUILD_SECONDS if Build.under_way else STALL_SECONDS)
+        # A build that is itself waiting for a turn is no reason to be patient.
+        waiting = {turn.thread for turn in self.under_way.copy() if not turn.is_running}
+        is_building = any(build.thread not in waiting for build in Build.under_way.copy())
+        return time.monotonic() - since > (BUILD_SECONDS if is_building else STALL_SECONDS)
 
     def _ahead(self, is_nested: bool) -> list["Turn"]:
         """The other threads' turns that are running, and those that came earlier and could run."""

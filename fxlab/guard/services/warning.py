@@ -7,10 +7,15 @@ import warnings
 
 def warn(problem: str) -> None:
     """Issue a RuntimeWarning about the `problem`, without ever raising."""
+    show(RuntimeWarning(f"fxlab.guard: {problem}"))
+
+
+def show(warning: Warning) -> None:
+    """Issue the `warning`, or print it: -W error must not fail a program that works without the guard."""
     try:
-        warnings.warn(f"fxlab.guard: {problem}", RuntimeWarning, stacklevel=1)
-    except RuntimeWarning as warning:  # -W error must not fail a program that works without the guard
-        print(f"RuntimeWarning: {warning}", file=sys.stderr)
+        warnings.warn(warning, stacklevel=1)
+    except Warning:
+        print(f"{type(warning).__name__}: {warning}", file=sys.stderr)
 
 
 # Python's own "once" would not do, since each compile makes it forget what it has shown.

@@ -262,3 +262,18 @@ def case_users_of_the_model_wait_for_an_export_that_is_behind_a_first_backward_p
         assert torch.equal(layer(X), expected)
         built.result(WAIT), exported.result(WAIT)
     assert guard.waits_given_up() == 0
+
+
+def case_a_list_on_a_plain_module_hides_no_mixins_attribute():
+    class Defaults:
+        names = ("a", "b")
+
+    class Model(nn.Module, Defaults):
+        def forward(self, x):
+            return x * len(getattr(self, "names", ())) * len(Model.names) * dir(self).count("names")
+
+    guard.install()
+    model = Model()
+    model.holder = nn.Module()
+    model.holder.names = ["a"]
+    assert in_thread(torch.export.export, model, (X,)).module()(X).tolist() == [4, 4, 4]

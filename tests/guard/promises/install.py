@@ -177,6 +177,11 @@ def case_compiled_code_may_use_what_the_guard_patches():
         asked = fx.traceback.has_preserved_node_meta(), fx._symbolic_trace.is_fx_tracing()
         return x + sum(asked) + len(fx.traceback.get_current_meta())
 
+    def queues(x):
+        items = queue.Queue()
+        items.put(x + 1)
+        return items.get() + 1
+
     def traces(x):
         return fx.symbolic_trace(nn.ReLU())(x + 1) + make_fx(torch.sin)(x)(x)
 
@@ -196,7 +201,7 @@ def case_compiled_code_may_use_what_the_guard_patches():
         return function.__name__, got, graphs, reasons, [str(warning.message) for warning in caught]
 
     def observe():
-        functions = (replays, patches, annotates, starts_a_thread, asks, traces)
+        functions = (replays, patches, annotates, starts_a_thread, asks, queues, traces)
         return [(attempt(function), attempt(function, fullgraph=True)) for function in functions]
 
     observe()  # some warnings come only once

@@ -1,3 +1,4 @@
+import pickle
 import random
 import sys
 import tempfile
@@ -280,7 +281,8 @@ def case_a_name_that_a_compile_imports_from_random_is_the_real_function():
         return x + late_noise.AT_IMPORT
 
     folder = Path(tempfile.mkdtemp())
-    (folder / "late_noise.py").write_text("from random import random, seed\nseed(1)\nAT_IMPORT = random()\n")
+    (folder / "late_names.py").write_text("from random import random, seed")
+    (folder / "late_noise.py").write_text("from late_names import *\nseed(1)\nAT_IMPORT = random()\n")
     sys.path.append(str(folder))
     guard.install()
     before = random.getstate()
@@ -306,3 +308,14 @@ def case_a_compile_that_a_backend_starts_sees_the_real_random_module():
     guard.install()
     with busy_company():
         assert observe() == expected != []
+
+
+def case_the_random_module_can_be_pickled_by_name_during_a_compile():
+    """Cloudpickle does that for modules by their exact class, and otherwise goes by copyreg's table."""
+
+    def backend(graph, inputs):
+        assert type(random) is type(threading) or pickle.loads(pickle.dumps(random)) is random
+        return graph
+
+    guard.install()
+    assert in_thread(compiled(lambda x: x + 1, backend), torch.ones(1)).item() == 2

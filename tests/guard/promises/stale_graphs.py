@@ -1,6 +1,7 @@
 import collections
 import enum
 import itertools
+import sys
 import types
 
 import torch
@@ -9,7 +10,7 @@ from torch._dynamo.backends.registry import lookup_backend
 
 from fxlab import guard
 
-from .helpers import busy_company, guards_warnings, in_thread, raises, run_thread
+from .helpers import busy_company, compiled, guards_warnings, in_thread, raises, run_thread
 
 X = torch.arange(1.0, 5.0)
 SCALE = 2
@@ -231,3 +232,18 @@ def case_inductors_freezing_may_erase_the_weights_beside_a_thread():
         expected, fast = model(X), torch.compile(model)
         assert torch.allclose(fast(X), expected) and torch.allclose(fast(X), expected)
     assert type(model[0].weight) is not nn.Parameter
+
+
+def case_the_names_that_dynamo_adds_to_the_globals_are_no_change():
+    graphs, module = [], sys.modules.setdefault("scaling", types.ModuleType("scaling"))
+    exec(
+        "def scaled(x):\n"
+        "    for name, value in globals().items():\n"
+        "        x = x * value if name == 'SCALE' else x\n"
+        "    return x",
+        vars(module),
+    )
+    module.SCALE = 2
+    guard.install()
+    fast = compiled(module.scaled, lambda graph, _: graphs.append(graph) or graph)
+    assert in_thread(fast, torch.ones(1)).item() == 2 and len(graphs) == 1

@@ -228,3 +228,16 @@ def case_a_thread_that_waits_for_a_trace_keeps_its_own_autograd_setting():
             a_compile()
             assert torch._C._is_multithreading_enabled() is mine
         tracing.result(WAIT)
+
+
+def case_a_build_that_waits_for_a_turn_does_not_lengthen_its_own_wait():
+    from fxlab.guard.services import turns
+
+    def traced(x):
+        ThreadPoolExecutor(1).submit(turns.Build().run, turns.Turn().wait).result(WAIT)
+        return x
+
+    guard.install()
+    turns.STALL_SECONDS = 0.2
+    fx.symbolic_trace(traced)
+    assert guard.waits_given_up() == 1
