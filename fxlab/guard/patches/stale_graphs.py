@@ -30,6 +30,8 @@ from ..services import retracing
 CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 # The globals that dynamo adds for one trace, and takes away again if that fails. Its imports stay.
 DYNAMOS_OWN = re.compile(r"G\['__(?!import_)")
+# Dynamo itself changes these while it traces jvp(), dual_level() or annotate(), and then puts them back.
+DYNAMO_MOVES = r"\b(JVP_NESTING|should_preserve_node_meta)\b|forward_ad\W+_current_level\b"
 # The methods by which a backend changes a module, as Inductor's freezing does. With each is an expression,
 # to run inside that method, for the name of the attribute that it sets. An empty name means any.
 CHANGERS = {"__setattr__": "name", "__delattr__": "name", "_apply": "''", "requires_grad_": "''"}
@@ -105,7 +107,7 @@ class _Trace:
         self.seen: dict[Any, list[Snapshot]] = collections.defaultdict(list)
         self.values: dict[Any, object] = {}  # so that an attribute is read from the object that was traced
         self.sources: dict[int, Any] = {}  # of those objects, by id
-        self.left_out: set[str] = set()  # patterns for the names of sources whose changes are no race
+        self.left_out = {DYNAMO_MOVES}  # patterns for the names of sources whose changes are no race
 
     def add(self, source: Any, value: object) -> None:
         self.values.setdefault(source, value)

@@ -138,9 +138,9 @@ def _redirect(variables: dict[str, Variable], node: Any) -> Any:
         branches[0].orelse[0].value = node.value
         return branches
     if name in variables and isinstance(node.ctx, ast.Load):
-        # Warm calls read the flags, so an empty Variable must cost them next to nothing.
-        in_use = "" if isinstance(variables[name], Container) else f"_guard.{name} and "
-        return fill(f"_guard.{name}.value if {in_use}not _guard.in_dynamo() else ...", node)
+        # Warm calls read the flags, so they skip an empty Variable. Dynamo must not even look at it.
+        in_use = "" if isinstance(variables[name], Container) else f" and _guard.{name}"
+        return fill(f"_guard.{name}.value if not _guard.in_dynamo(){in_use} else ...", node)
     return transform_children(node, change)
 
 

@@ -247,3 +247,28 @@ def case_the_names_that_dynamo_adds_to_the_globals_are_no_change():
     guard.install()
     fast = compiled(module.scaled, lambda graph, _: graphs.append(graph) or graph)
     assert in_thread(fast, torch.ones(1)).item() == 2 and len(graphs) == 1
+
+
+def case_what_dynamo_itself_changes_while_it_traces_is_no_race():
+    def tangent(x):
+        return torch.func.jvp(torch.sin, (x,), (x,))[1]
+
+    def dual(x):
+        with torch.autograd.forward_ad.dual_level():
+            return torch.autograd.forward_ad.unpack_dual(torch.autograd.forward_ad.make_dual(x, x) * 2)[1]
+
+    def annotated(x):
+        with torch.fx.traceback.annotate({"stage": 1}):
+            return x + torch.fx.traceback.has_preserved_node_meta()
+
+    def observe(function):
+        torch._dynamo.reset()
+        graphs = []
+        fast = compiled(function, lambda graph, _: graphs.append(graph) or graph.forward)
+        return [fast(torch.ones(1)).item() for _ in range(3)], len(graphs)
+
+    functions = tangent, dual, annotated
+    expected = list(map(observe, functions))
+    guard.install()
+    assert list(map(observe, functions)) == expected
+    assert [in_thread(observe, function) for function in functions] == expected
