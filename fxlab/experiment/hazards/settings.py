@@ -9,20 +9,22 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from ..harness.stage import Stage
 from .compiling import step
 
+# Its name, how to set it, how to read it, its usual value, and another.
+SETTING = "dtype", torch.set_default_dtype, torch.get_default_dtype, torch.float32, torch.bfloat16
+
 
 def setting_stuck(stage: Stage) -> None:
-    """A loader has changed the default dtype for a moment, and puts it back while a compile is under way."""
+    """A loader has changed a setting for a moment, and puts it back while a compile is under way."""
+    setting, put, get, usual, other = SETTING
 
     def bystander() -> None:
-        stage.note("puts the dtype setting back")
-        torch.set_default_dtype(torch.float32)
+        stage.note(f"puts the {setting} setting back")
+        put(usual)
 
-    fast = stage.compile(step, parks=True)
-    torch.set_default_dtype(torch.bfloat16)
+    expected, fast = get(), stage.compile(step, parks=True)
+    put(other)
     stage.overlap(lambda: stage.call("compile", fast, step, stage.ones(4).detach()), bystander)
-    stage.require(
-        torch.get_default_dtype() is torch.float32, "the dtype setting stays torch.bfloat16 for good"
-    )
+    stage.require(get() == expected, f"the {setting} setting stays {other} for good")
 
 
 def parking_in_aot_autograd(stage: Stage) -> Callable[[], object]:
