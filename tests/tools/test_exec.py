@@ -87,7 +87,10 @@ def test_only_skip_and_strict_reach_install(script):
 def test_the_example_lives_under_the_guard(each_torch, tmp_path):
     backend = [] if release(each_torch) == "2.11" else ["aot_eager"]  # the default, Inductor, is slower
     example = [ROOT / "data" / "examples" / "three_drafters.py", *backend]
-    guarded = fxlab("exec", "--record", tmp_path / "guarded.json", *example, python=each_torch.python)
+    # Torch's shared cache may hold a flex kernel built for fewer OpenMP threads, which overruns its buffers.
+    own_cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    command = ["exec", "--record", tmp_path / "guarded.json", *example]
+    guarded = fxlab(*command, python=each_torch.python, env=own_cache)
     assert (guarded.returncode, guarded.stdout) == (0, "3 of 3 drafters finished\n"), guarded.stderr
     assert load(tmp_path / "guarded.json")[0].outcome == "ok"
 
