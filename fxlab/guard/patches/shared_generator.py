@@ -235,13 +235,13 @@ def _draw_in_block(draw: Callable[[Any], Any], passes: list[Any]) -> Any:
     """Draw from a copy, so that no other thread can come between the look at the state and the draw."""
     starts = [number for number, each in enumerate(passes) if isinstance(each, _Recompute)]
     passes = passes[max(starts, default=0) :]  # a recompute's draws are not those of the blocks around it
-    state = found = as_bytes(SHARED.get_state())
+    state = found = draws.state_of(SHARED)
     for each in passes:
         state = each.before_draw(state)
     copy = draws.set_state(torch.Generator(), state)
     drawn = draw(copy)
     left = copy.get_state()
-    if as_bytes(SHARED.get_state()) == found:  # another thread's seed or restore meanwhile must not be lost
+    if draws.state_of(SHARED) == found:  # another thread's seed or restore meanwhile must not be lost
         SHARED.set_state(left)
     for each in passes:
         each.state = as_bytes(left)

@@ -83,6 +83,16 @@ def as_bytes(state: torch.Tensor) -> bytes:
         return ctypes.string_at(state.data_ptr(), state.numel())
 
 
+def state_of(generator: Any) -> bytes:
+    """Return the state of a `generator` that other threads use, as as_bytes() gives it.
+
+    get_state() makes a tensor while it holds the generator's lock. On Python 3.11 that can start the garbage
+    collector, which may release the GIL, and another thread's get_state() then freezes the process. A clone
+    cannot start the collector, and its own lock is private.
+    """
+    return as_bytes(generator.clone_state().get_state())
+
+
 def set_state(generator: Any, state: bytes) -> Any:
     """Give a `generator` a `state` that as_bytes() has made, and return the generator."""
     with torch._C.DisableTorchFunction():

@@ -18,7 +18,7 @@ import torch
 from torch.utils import checkpoint
 from torch.utils._pytree import tree_leaves
 
-from ...guard.services.draws import NON_REENTRANT, as_bytes
+from ...guard.services.draws import NON_REENTRANT, state_of
 from . import patching, spans, watcher
 from .call_sites import own_stack, users_line
 from .installed_guard import is_patched
@@ -98,7 +98,7 @@ def _can_sample(x: Any) -> bool:
 
 
 def _states() -> dict[Any, int]:
-    return {generator: hash(as_bytes(generator.get_state())) for generator in torchs_in_use()}
+    return {generator: hash(state_of(generator)) for generator in torchs_in_use()}
 
 
 def _saved_again(frame: Any, number: int) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ...guard.services.draws import as_bytes
+from ...guard.services.draws import as_bytes, state_of
 from ...results.stacks import cpu_seconds
 from .call_sites import own_line
 from .threads import POLL_SECONDS, Party, about_other, other_threads
@@ -91,7 +91,7 @@ def of_torch(generator: Any) -> Shared:
     """Return the one Shared for torch's default `generator` of some device."""
 
     def read() -> tuple[bytes, bool]:
-        state = as_bytes(generator.get_state())
+        state = state_of(generator)
         unused = torch.Generator(generator.device).manual_seed(generator.initial_seed())
         return state, state != as_bytes(unused.get_state())
 

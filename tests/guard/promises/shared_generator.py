@@ -641,3 +641,19 @@ def case_a_stranger_may_draw_before_a_second_save_and_take_that_back_after_it():
     y = TwoMasks.apply(x)
     y.sum().backward()
     assert torch.equal(x.grad, y)
+
+
+def case_the_guard_never_makes_a_tensor_while_it_holds_the_shared_generators_lock():
+    """The garbage collector could start there, and let in another thread that then freezes the process."""
+
+    def listen(frame, event, function):
+        if event == "c_call" and function == torch.default_generator.get_state:
+            callers.add(frame.f_code.co_name)
+
+    guard.install()
+    stranger()
+    callers = set()
+    sys.setprofile(listen)
+    assert is_right(FORMS[1], dropout)
+    sys.setprofile(None)
+    assert callers == {"get_rng_state"}  # torch's own calls
